@@ -1,0 +1,105 @@
+"""The output folder on rank 0: weights files and the last few checkpoints."""
+
+import errno
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from sharded_lm import display
+from sharded_optim import CheckpointError, ShardedOptimizer
+from sharded_optim.memory import size_text
+from sharded_optim.tensorfile import partial_of, publish, writing
+
+_PREPARING = "preparing the output folder"
+
+
+def check_writable(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"0")
+
+
+def _set_aside(path: Path, why: str) -> Path:
+    names = (path.with_name(f"{path.name}.{why}-{n}") for n in itertools.count(1))
+    aside = next(name for name in names if not name.exists())
+    publish(path, aside)
+    return aside
+
+
+class Output:
+    """Every method is for all ranks. Only rank 0 touches the disk."""
+
+    def __init__(self, optimizer: ShardedOptimizer, adapter_file: str | Path, keep: int) -> None:
+        self.optimizer, self.sharding, self.keep = optimizer, optimizer._sharding, keep
+        self.cluster = self.sharding.cluster
+        self.weights = Path(f"{str(adapter_file).removesuffix('.safetensors')}.safetensors")
+        self.folder = self.weights.parent
+        self.checkpoints = self.folder / "checkpoints"
+
+    def check(self) -> None:
+        """Fail before the first step if the first save could not be written."""
+        with self.cluster.together(_PREPARING):
+            if self.cluster.rank:
+                return
+            check_writable(self.folder)
+            for partial in [*self.folder.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
+                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+            weights = sum(entry.nbytes for entry in self.sharding.weight_entries())
+            needed = 2 * weights + (self.sharding.checkpoints.nbytes() if self.keep else 0)
+            if (free := shutil.disk_usage(self.folder).free) < needed:
+                raise OSError(
+                    errno.ENOSPC,
+                    f"A save takes {size_text(needed)}, and {self.folder} has {size_text(free)} "
+                    "free. Free some space, choose another folder, or turn checkpoints off",
+                )
+
+    def start_afresh(self) -> None:
+        with self.cluster.together(_PREPARING), writing(self.checkpoints):
+            if self.cluster.rank == 0 and self._saved():
+                aside = _set_aside(self.checkpoints, "earlier")
+                display.say("note", f"moved an earlier run's checkpoints to {aside}")
+                display.say("note", "to continue that run, move them back and pass --resume")
+
+    def resume(self) -> Any | None:
+        """Load the newest whole checkpoint and return its `extra`, or None if there is none."""
+        mine = [path.name for path in self._saved()] if self.cluster.rank == 0 else []
+        names = self.cluster.share(_PREPARING, mine)[0]
+        failures: list[tuple[Path, CheckpointError]] = []
+        for folder in (self.checkpoints / name for name in reversed(names)):
+            try:
+                extra = self.optimizer.load_checkpoint(folder)
+            except CheckpointError as error:
+                failures.append((folder, error))
+                continue
+            with self.cluster.together(_PREPARING), writing(self.checkpoints):
+                for bad, why in failures if self.cluster.rank == 0 else ():
+                    # Out of the way, or it would count among the newest that are kept.
+                    aside = _set_aside(bad, "unusable")
+                    display.say("note", f"{why} Moved it to {aside.name}.")
+                    display.say("note", f"falling back to the older checkpoint {folder.name}")
+            return extra or {}
+        if failures:
+            raise failures[0][1]
+        return None
+
+    def save_weights(self, iteration: int | None = None) -> None:
+        numbered = [self.folder / f"{iteration:07d}_adapters.safetensors"] if iteration else []
+        self.sharding.save_weights([self.weights, *numbered])
+        display.say("save", (numbered or [self.weights])[0].name)
+
+    def save_checkpoint(self, iteration: int, extra: Any) -> None:
+        folder = self.checkpoints / f"{iteration:07d}"
+        self.optimizer.save_checkpoint(folder, extra)
+        with self.cluster.together("removing old checkpoints"), writing(self.checkpoints):
+            for old in self._saved()[: -self.keep] if self.cluster.rank == 0 else ():
+                # Renamed first, so that no half-removed checkpoint is ever in sight.
+                publish(old, partial_of(old))
+                shutil.rmtree(partial_of(old))
+        display.say("save", f"checkpoints/{folder.name}")
+
+    def _saved(self) -> list[Path]:
+        found = (path for path in self.checkpoints.glob("*") if path.name.isdigit())
+        return sorted(found, key=lambda path: int(path.name))

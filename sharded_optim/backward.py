@@ -1,0 +1,110 @@
+"""One backward pass: whole gradients in, gradient shards and token gradients out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from .collectives import depends
+from .layout import Layout, Tensor
+from .plan import Bucket
+from .pulse import STEP, Pulse
+from .status import Fault
+from .store import Store
+from .tokens import Ledger
+
+
+def squared_norm(flat: mx.array) -> mx.array:
+    return mx.sum(mx.square(flat.astype(mx.float32)))
+
+
+def _squares(layout: Layout, shards: Sequence[mx.array], rank: int) -> mx.array:
+    """This rank's part of each tensor's squared norm."""
+    parts: dict[Tensor, mx.array] = {}
+    for piece, shard in zip(layout.pieces, shards):
+        for segment in piece.held_by(rank) if shard.size else ():
+            square = squared_norm(segment.within(shard))
+            tensor = segment.tensor
+            parts[tensor] = parts[tensor] + square if tensor in parts else square
+    zero = mx.array(0.0)
+    return mx.stack([parts.get(tensor, zero) for tensor in layout.tensors])
+
+
+class BackwardPass:
+    """Gathers what the gates reduce. Nothing reaches the store until the pass is whole."""
+
+    def __init__(self, store: Store, ledger: Ledger, pulse: Pulse) -> None:
+        self.store, self.ledger, self.pulse = store, ledger, pulse
+        self.comm, self.status = store.comm, pulse.status
+        # Whether the root's output was scaled, a weight was read outside the root's call, and
+        # backward has reached the root's output.
+        self.scaled = self.outside = self.begun = False
+        # Whether each assignment in forward changed a weight.
+        self.changes: list[mx.array] = []
+        self._receipts: Counter[Tensor] = Counter()
+        self._waiting: list[tuple[Bucket, dict[Tensor, mx.array]]] = []
+        self._shards: dict[Bucket, list[mx.array]] = {}
+        self._squares: dict[Bucket, mx.array] = {}
+
+    def add(self, buckets: Sequence[Bucket], gradients: dict[Tensor, mx.array]) -> None:
+        """Take a unit's whole gradients. Where transfers overlap, they wait for `flush`."""
+        self.flush()
+        self._receipts.update(list(gradients))
+        self._waiting = [(bucket, gradients) for bucket in buckets]
+        if not self.comm.overlaps:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for bucket, gradients in waiting:
+            earlier = self._shards.get(bucket) or self.store.gradients[bucket]
+            # Only a sum over micro-batches is worth float32.
+            widen = bool(self.store.gradients[bucket][0].size) and bucket.master_dtype.size >= 4
+            shards = []
+            for piece, before in zip(bucket.layout.pieces, earlier):
+                flat = piece.pack(gradients, bucket.reduce_dtype)
+                shard = self.comm.reduce_scatter(flat, bucket.label)
+                if self.status.scales_loss and not self.scaled:
+                    shard = shard.astype(mx.float32) * self.status.scale
+                if before.size:
+                    shard = before + (shard.astype(bucket.master_dtype) if widen else shard)
+                shards.append(shard)
+            self._shards[bucket] = shards
+            self._squares[bucket] = _squares(bucket.layout, shards, self.comm.rank)
+            if not self.comm.overlaps:
+                self.comm.follow([self._squares[bucket]])
+
+    def finish(self, receipts: Sequence[mx.array], resident: Sequence[mx.array]) -> list[mx.array]:
+        """Commit, and return the gradients that the trainer sees: the tokens', then the rest."""
+        if self.scaled and self.outside:
+            raise RuntimeError(
+                "The loss both calls this float16 model and uses its parts directly, so its "
+                "gradients cannot be given one loss scale. Use bfloat16, or stage=1."
+            )
+        self.flush()
+        rows = self._commit(receipts) if receipts else []
+        # The trainer's own all_sum shares our sockets, so it must wait for our last collective.
+        gradients = depends([*rows, *resident], [self.comm.tail])
+        self.pulse.announce(STEP)
+        return gradients
+
+    def _commit(self, receipts: Sequence[mx.array]) -> list[mx.array]:
+        store, comm = self.store, self.comm
+        squares = []
+        for bucket, held in store.gradients.items():
+            held[:] = self._shards.get(bucket, held)
+            known = self._squares.get(bucket)
+            squares.append(_squares(bucket.layout, held, comm.rank) if known is None else known)
+        # Each gate hands its tokens a 1. Any other total means that a gradient reached a token
+        # past the gates, or that a gate served some other derivative than this pass's.
+        expected = mx.array([float(self._receipts[param]) for param in store.plan.tokens])
+        bypassed = mx.any(mx.stack(list(receipts)) != expected[:, None])
+        changed = mx.any(mx.stack([mx.array(False), *self.changes]))
+        report = mx.concatenate([*squares, mx.stack([bypassed, changed]).astype(mx.float32)])
+        total = comm.gather(report, "norms").reshape(comm.size, -1).sum(axis=0)
+        self.status.flag(Fault.BYPASS, total[-2] > 0)
+        self.status.flag(Fault.ASSIGNMENT, total[-1] > 0)
+        rows: Any = self.ledger.issue(mx.sqrt(total[:-2]) / (comm.size * self.status.scale))
+        self._shards, self._squares, self.changes = {}, {}, []
+        return list(mx.split(rows.reshape(-1), len(receipts)))

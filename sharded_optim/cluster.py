@@ -1,0 +1,139 @@
+"""Meetings: the ranks wait for each other on the host, and check that they do the same thing."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .backends import ClusterError, Group, join
+from .collectives import Collectives
+from .watchdog import Watchdog
+from .workarounds import tracing
+
+# Marks a meeting's message, so that one paired with some other collective is noticed.
+_MAGIC = 0x5A4D4C58
+
+
+class Cluster:
+    def __init__(self, group: Group | None, timeout: float) -> None:
+        self.comm = comm = Collectives(join(timeout) if group is None else group)
+        self.rank, self.size = comm.rank, comm.size
+        # A GPU stream can be waited for only by the thread that made it.
+        stream = None if comm.backend.on_gpu else comm.stream
+        self.watchdog = Watchdog(self.rank, self.size, timeout, stream)
+        if self.size > 1 and not comm.simulated:
+            self.watchdog.start(self)
+        # Any rank may set `wants_stop`; all see `stopping` from the same meeting on.
+        self.wants_stop = False
+        self.stopping = False
+        # The end of the chain as it was at the last meeting, until it has been evaluated.
+        self.agreed: mx.array | None = None
+
+    def meet(self, activity: str, schedule: int = 0, error: BaseException | None = None) -> None:
+        """Wait for all ranks. Raise on all if one brings an error or is doing something else."""
+        if not tracing():
+            self.drain()
+        self.watchdog.activity = activity
+        mine = [_MAGIC, zlib.crc32(activity.encode()), schedule, error is not None, self.wants_stop]
+        rows = self._exchange(np.array(mine, np.uint32))
+        if (rows[:, 0] != _MAGIC).any():
+            raise ClusterError(
+                f"Rank {self.rank} is at {activity}, but rank {np.argmax(rows[:, 0] != _MAGIC)} "
+                "is in some other collective, or the link corrupts data. Give every rank the "
+                "same number of batches and the same calls; sharded_optim.doctor tests the link."
+            )
+        self.stopping = bool(rows[:, 4].any())
+        if rows[:, 3].any() or (rows[:, 1:3] != rows[0, 1:3]).any():
+            reports = self._share([activity, error and (str(error) or repr(error))])
+            raise error or _disagreement(reports, rows[:, 2].tolist())
+        self.agreed = self.comm.tail
+
+    def drain(self) -> None:
+        """Run the collectives agreed at the last meeting: another rank may be inside them."""
+        agreed, self.agreed = self.agreed, None
+        if agreed is not None:
+            with self._named_loss():
+                mx.eval(agreed)
+
+    @contextlib.contextmanager
+    def together(self, activity: str) -> Iterator[None]:
+        """Local work, then a meeting. If the work raises on any rank, all raise."""
+        try:
+            yield
+        except Exception as error:
+            self.meet(activity, error=error)
+        else:
+            self.meet(activity)
+
+    def share(self, activity: str, value: Any) -> list[Any]:
+        """Every rank's JSON `value`."""
+        self.meet(activity)
+        return self._share(value)
+
+    def agree(self, activity: str, facts: Mapping[str, Any]) -> None:
+        """Raise on every rank, naming the first of `facts` on which the ranks differ."""
+        tables = self.share(activity, {name: str(fact) for name, fact in facts.items()})
+        for name in dict.fromkeys(name for table in tables for name in table):
+            values = [table.get(name, "absent") for table in tables]
+            for rank, value in enumerate(values):
+                if value != values[0]:
+                    raise ClusterError(
+                        f"The ranks differ in {name}: {values[0]} on rank 0, {value} on rank "
+                        f"{rank}. Make it the same on every rank."
+                    )
+
+    def _share(self, value: Any) -> list[Any]:
+        text = json.dumps(value).encode()
+        longest = int(self._exchange(np.array([len(text)], np.uint32)).max())
+        rows = self._exchange(np.frombuffer(text.ljust(longest), np.uint8))
+        try:
+            return [json.loads(row.tobytes()) for row in rows]
+        except ValueError:
+            raise ClusterError(
+                f"Rank {self.rank} received a corrupt all_gather from the "
+                f"{self.comm.backend.name} backend. Try another backend or MLX release."
+            ) from None
+
+    def _exchange(self, row: np.ndarray) -> np.ndarray:
+        if self.size == 1:
+            return row[None]
+        with self.watchdog.waiting("at the meeting for"), self._named_loss():
+            rows = self.comm.exchange(mx.array(row))
+            mx.eval(rows)
+        return np.array(rows)
+
+    @contextlib.contextmanager
+    def _named_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, ClusterError) or self.size == 1:
+                raise
+            raise ClusterError(
+                f"Rank {self.rank} lost another rank at {self.watchdog.activity} ({error}). That "
+                "rank crashed, was killed or finished early: see its output."
+            ) from error
+
+
+def _disagreement(reports: list[Any], schedules: list[int]) -> ClusterError:
+    for rank, (activity, failure) in enumerate(reports):
+        if failure:
+            return ClusterError(f"Rank {rank} failed at {activity}: {failure}")
+    first = reports[0][0]
+    for rank, (activity, _) in enumerate(reports):
+        if activity != first:
+            return ClusterError(
+                f"The ranks are doing different things: rank 0 is at {first}, rank {rank} at "
+                f"{activity}. Give every rank the same number of batches and the same calls. "
+                "To use the model on one rank, do so inside `with optimizer.gathered():`."
+            )
+    rank = next(rank for rank, schedule in enumerate(schedules) if schedule != schedules[0])
+    return ClusterError(
+        f"Ranks 0 and {rank} would gather different units in {first}. Every rank must call the "
+        "same units in the same order: name units that hold all the branches, with `units=`, "
+        "or use stage=1."
+    )

@@ -1,0 +1,289 @@
+"""Gather on access, release after use, regather for backward.
+
+The model's places always hold tokens. A gather is derived from the tokens that are there when
+it is made, so it stays right under any transform that rebinds them, `mx.checkpoint` included.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from .backward import BackwardPass
+from .collectives import depends
+from .derivatives import Arrays, is_float, with_vjp
+from .layout import Tensor
+from .leaves import Method, Replay, call, is_replayable
+from .pulse import Pulse
+from .scaling import scaled_call
+from .store import Store
+from .tokens import Ledger
+from .units import Param, modules_of
+from .workarounds import from_compile, random_key, tracing
+
+
+@dataclass(eq=False)
+class Gathered:
+    """A unit's whole weights, for one call."""
+
+    number: int
+    wholes: dict[Tensor, mx.array]
+    # Whether backward would keep a transient piece alive through a weight that it needs.
+    transient: bool
+    used: set[Tensor] = field(default_factory=set)
+    copies: dict[Tensor, mx.array] = field(default_factory=dict)
+    assigned: dict[Tensor, mx.array] = field(default_factory=dict)
+
+
+class Engine:
+    def __init__(self, model: Module, store: Store, ledger: Ledger, pulse: Pulse) -> None:
+        self.model, self.store, self.ledger, self.pulse = model, store, ledger, pulse
+        self.comm, plan = store.comm, store.plan
+        self.units = {u: [b for b in buckets if b.proxied] for u, buckets in plan.units.items()}
+        self.sites: dict[int, dict[str, Param]] = {}
+        for param in (p for bucket in plan.buckets if bucket.proxied for p in bucket.params):
+            self.sites.setdefault(id(param.container), {})[param.key] = param
+        self._unit_of = {id(m): path for path, m in modules_of(model).items() if path in self.units}
+        self._stack: list[Module] = []
+        self._leaf: Module | None = None
+        self._gathers = self._events = 0
+        self.reset()
+        pulse.on_boundary.append(self.reset)
+
+    def reset(self) -> None:
+        """Forget every array of the last pass."""
+        self.backward: BackwardPass | None = None
+        self._validating = False
+        self._release()
+
+    def settle(self) -> None:
+        """Outside any transform, a pass that is still open was cut short by an exception."""
+        if not tracing():
+            self.pulse.cluster.drain()
+            if self.backward:
+                self.reset()
+
+    def rebound(self, is_root: bool) -> None:
+        """New tokens were put in the model. At the root, under a transform, a pass begins."""
+        self._open.clear()
+        self._events += 1
+        if is_root and self.backward is None and tracing():
+            self._begin_pass()
+
+    def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
+        if module is self._leaf:
+            return call(method, module, arguments)
+        arrays = [value for value in arguments.values() if isinstance(value, mx.array)]
+        outermost = not self._stack
+        if outermost:
+            self._enter(arrays)
+        self._events += 1
+        self._input = next(filter(is_float, arrays), arrays[0] if arrays else self._input)
+        self._stack.append(module)
+        try:
+            out = self._dispatch(method, module, arguments)
+        except BaseException:
+            if outermost:
+                self.reset()
+            raise
+        finally:
+            self._stack.pop()
+            if (unit := self._unit_of.get(id(module))) is not None and not self._in_call_of(unit):
+                self._open.pop(unit, None)
+        if outermost and self.backward is None:
+            self._release()
+            if self.comm.schedule and not tracing():
+                self._validating = True
+                self.pulse.announce("a forward pass")
+        return out
+
+    def read(self, param: Param) -> mx.array:
+        """The whole weight, with its gradient, for whoever asks."""
+        if not self._stack and not tracing():
+            return self._read_outside(param)
+        gathered = self._open.get(param.unit) or self._gather(param.unit)[0]
+        gathered.used.add(param)
+        own = param.container is self._leaf
+        self._events += not own
+        if param in gathered.assigned:
+            return gathered.assigned[param]
+        if own or not gathered.transient:
+            return gathered.wholes[param]
+        # It will stay until backward. A view would keep the whole piece with it.
+        if param not in gathered.copies:
+            gathered.copies[param] = mx.contiguous(gathered.wholes[param])
+        return gathered.copies[param]
+
+    def assign(self, param: Param, value: Any) -> None:
+        """Forward may put a cast or a copy in a weight's place, until the unit is released."""
+        if not self._stack or not isinstance(value, mx.array) or value.shape != param.shape:
+            raise ValueError(
+                f"{param.name} is sharded. Change it inside `with optimizer.gathered():`."
+            )
+        before = self.read(param)
+        if self.backward:
+            self.backward.changes.append(mx.any(mx.stop_gradient(value != before)))
+        self._events += 1
+        self._open[param.unit].assigned[param] = value
+
+    def _release(self) -> None:
+        self._open: dict[str, Gathered] = {}
+        self._regathered: dict[int, dict[Tensor, mx.array]] = {}
+        self._input: mx.array | None = None
+        self._pin: mx.array | None = None
+
+    def _in_call_of(self, unit: str) -> bool:
+        return any(self._unit_of.get(id(module)) == unit for module in self._stack)
+
+    def _enter(self, arrays: Arrays) -> None:
+        self.settle()
+        if not self.pulse.compiling and tracing() and from_compile(arrays):
+            raise RuntimeError(
+                "A sharded model was called under mx.vmap, or under mx.compile without its "
+                "state, which would freeze today's weights into the function. Compile with "
+                "inputs=model.state (and outputs=model.state, if it takes gradients)."
+            )
+
+    def _dispatch(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
+        if module is self.model and self.backward and self.pulse.status.scales_loss:
+            if len(self._stack) == 1:
+                self._open.clear()
+                out = scaled_call(method, module, arguments, self.backward)
+                self._open.clear()
+                return out
+        own = self.sites.get(id(module))
+        inputs = [key for key, value in arguments.items() if is_float(value)]
+        if not own or not inputs or not is_replayable(module, arguments):
+            # With integer inputs alone it is a lookup, whose backward needs no weights.
+            return call(method, module, arguments)
+        unit = next(iter(own.values())).unit
+        if unit not in self._open:
+            _, (arguments[inputs[0]],) = self._gather(unit, [arguments[inputs[0]]])
+        gathered = self._open[unit]
+        worthwhile = gathered.transient and any(len(p.shape) > 1 for p in own.values())
+        if not worthwhile or any(param in gathered.assigned for param in own.values()):
+            return call(method, module, arguments)
+        return self._call_leaf(method, module, arguments, unit)
+
+    def _call_leaf(
+        self, method: Method, module: Module, arguments: dict[Any, Any], unit: str
+    ) -> Any:
+        """Run a leaf so that its backward takes regathered weights, and not these."""
+        own, number = self.sites[id(module)], self._open[unit].number
+        replay = Replay(method, type(module).__mro__[1], module, arguments)
+        held = [*module.values(), *vars(module).values(), random_key()]
+        events, outer, self._leaf = self._events, self._leaf, module
+        try:
+            out = call(method, module, arguments)
+            now = [*module.values(), *vars(module).values(), random_key()]
+            pure = events == self._events and list(map(id, held)) == list(map(id, now))
+            if not pure or not is_float(out):
+                return out  # It drew, stored or read something: it cannot be replayed.
+            weights = [module[key] for key in replay.weight_keys]
+        finally:
+            self._leaf = outer
+        count = len(replay.argument_keys)
+
+        def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
+            weights = primals[count:]
+            # The unit gathered last is needed again at once, as is one that a checkpoint reran.
+            if number != self._gathers:
+                wholes = self._regather(unit, number, cotangents[0])
+                keys = replay.weight_keys
+                weights = [wholes[own[k]] if k in own else w for k, w in zip(keys, weights)]
+            return replay.vjp(primals[:count], weights, cotangents[0])
+
+        inputs = [arguments[key] for key in replay.argument_keys]
+        return with_vjp([*inputs, *weights], [out], vjp)[0]
+
+    def _wholes(self, unit: str, after: mx.array | None) -> dict[Tensor, mx.array]:
+        store, buckets = self.store, self.units[unit]
+        if after is not None and not all(bucket.kept for bucket in buckets):
+            # Waiting only for the previous unit's input is what prefetches this one.
+            pin, self._pin = self._pin if self.comm.overlaps else after, after
+            if pin is not None:
+                self.comm.follow([pin])
+        flats = [
+            store.kept[b] if b.kept else store.gather(b, store.shards[b], b.compute_dtype)
+            for b in buckets
+        ]
+        wholes: dict[Tensor, mx.array] = {}
+        for bucket, pieces in zip(buckets, flats):
+            if not bucket.kept and sum(map(len, flats)) > 1:
+                # All pieces must travel, also where this rank's graph uses only some.
+                pieces = depends(pieces, [self.comm.tail])
+            wholes |= bucket.layout.unpack(pieces)
+        return wholes
+
+    def _gather(self, unit: str, through: Arrays = ()) -> tuple[Gathered, Arrays]:
+        for other in [other for other in self._open if not self._in_call_of(other)]:
+            del self._open[other]
+        self._gathers += 1
+        transient = tracing() and not all(bucket.kept for bucket in self.units[unit])
+        gathered = Gathered(self._gathers, self._wholes(unit, self._input), transient)
+        self._open[unit] = gathered
+        if self.backward:
+            in_root = bool(self._stack) and self._stack[0] is self.model
+            self.backward.outside |= not (in_root or self.backward.begun)
+            through = self._gate(unit, gathered, through, self.backward)
+        return gathered, through
+
+    def _gate(
+        self, unit: str, gathered: Gathered, through: Arrays, backward: BackwardPass
+    ) -> Arrays:
+        """Tie the whole weights to their tokens. Backward reduce-scatters their gradients."""
+        buckets = [bucket for bucket in self.units[unit] if bucket.rule]
+        params = [param for bucket in buckets for param in bucket.params]
+        if not params:
+            return through
+        used, number = gathered.used, gathered.number
+
+        def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
+            self._regathered.pop(number, None)
+            backward.add(buckets, {p: c for p, c in zip(params, cotangents) if p in used})
+            one, zero = mx.ones_like(primals[0]), mx.zeros_like(primals[0])
+            # Earlier units wait for the reduce-scatter, so whole gradients do not pile up.
+            passed = cotangents[len(params) :]
+            passed = depends(passed, [self.comm.tail]) if passed else []
+            return [*(one if param in used else zero for param in params), *passed]
+
+        tokens, wholes = [p.read() for p in params], [gathered.wholes[p] for p in params]
+        outputs = with_vjp([*tokens, *through], [*wholes, *through], vjp)
+        gathered.wholes.update(zip(params, outputs))
+        return outputs[len(params) :]
+
+    def _regather(self, unit: str, number: int, cotangent: mx.array) -> dict[Tensor, mx.array]:
+        if number not in self._regathered:
+            self._regathered[number] = self._wholes(unit, cotangent)
+            if self.backward:
+                self.backward.flush()
+        return self._regathered[number]
+
+    def _read_outside(self, param: Param) -> mx.array:
+        self.settle()
+        tail, schedule = self.comm.tail, self.comm.schedule
+        whole = self._wholes(param.unit, None)[param]
+        if not self._validating:
+            # Mostly someone wants its shape. Off the chain, it runs only if it is evaluated.
+            self.comm.tail, self.comm.schedule = tail, schedule
+        return whole
+
+    def _begin_pass(self) -> None:
+        """Put one gate around all trainable parameters. Its backward is the last to run."""
+        self.reset()
+        self.backward = backward = BackwardPass(self.store, self.ledger, self.pulse)
+        plan = self.store.plan
+        tokens: Sequence[Param] = plan.tokens
+        params = [*tokens, *(p for b in plan.trainable if not b.proxied for p in b.params)]
+
+        def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
+            for param, token in zip(tokens, primals):
+                param.write(token)
+            self.reset()
+            return backward.finish(cotangents[: len(tokens)], cotangents[len(tokens) :])
+
+        values = [param.read() for param in params]
+        for param, value in zip(params, with_vjp(values, values, vjp)):
+            param.write(value)

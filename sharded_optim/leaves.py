@@ -1,0 +1,103 @@
+"""The backward of a module with no children, over other weights than its forward used."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Linear
+
+from .derivatives import Arrays, is_float
+
+Method = Callable[..., Any]
+
+_CONSTANTS = (bool, int, float, str, type(None), mx.Dtype)
+_MATMULS = (Linear.__call__, Embedding.as_linear)
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_constant, value))
+    return isinstance(value, _CONSTANTS)
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, mx.array) or _is_constant(value)
+
+
+def _hides_arrays(attribute: Any) -> bool:
+    if callable(attribute):
+        plain = hasattr(attribute, "__code__") and not hasattr(attribute, "__self__")
+        return not plain or bool(attribute.__closure__)
+    inside = getattr(attribute, "__dict__", {}).values()
+    return any(isinstance(value, mx.array | Module) for value in (attribute, *inside))
+
+
+def is_replayable(module: Module, arguments: Mapping[Any, Any]) -> bool:
+    """Whether every array that the call could use is an argument or one of the module's own."""
+    return (
+        all(map(_is_data, arguments.values()))
+        and all(map(_is_data, module.values()))
+        and not any(map(_hides_arrays, vars(module).values()))
+    )
+
+
+def call(method: Method, module: Module, arguments: Mapping[Any, Any]) -> Any:
+    """Call with `arguments`, in which positional ones have integer keys."""
+    args = [value for key, value in arguments.items() if isinstance(key, int)]
+    return method(module, *args, **{k: v for k, v in arguments.items() if isinstance(k, str)})
+
+
+class Replay:
+    """A call to a leaf, without its arrays, to be differentiated later.
+
+    The replayed output is dead code and never runs, so the forward pass is not recomputed.
+    Every array goes in as a primal: closing over one would make tracing quadratic.
+    """
+
+    def __init__(
+        self, method: Method, kind: type[Module], module: Module, arguments: Mapping[Any, Any]
+    ) -> None:
+        self._method, self._kind, self._attributes = method, kind, dict(vars(module))
+        self._arguments = {k: None if isinstance(v, mx.array) else v for k, v in arguments.items()}
+        self._entries = {k: v for k, v in module.items() if not isinstance(v, mx.array)}
+        self.argument_keys = [k for k, v in arguments.items() if isinstance(v, mx.array)]
+        self.weight_keys = [k for k, v in module.items() if isinstance(v, mx.array)]
+        self._frozen = set(module._no_grad)
+
+    def vjp(self, arguments: Arrays, weights: Arrays, cotangent: mx.array) -> Arrays:
+        named = dict(zip(self.weight_keys, weights))
+        if self._method in _MATMULS and self._is_plain_matmul(arguments[0], named):
+            return _matmul_vjp(arguments[0], named, cotangent)
+
+        def forward(*primals: mx.array) -> mx.array:
+            live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
+            twin = self._kind.__new__(self._kind)
+            vars(twin).update(self._attributes)
+            dict.update(twin, self._entries)
+            for key, weight in zip(self.weight_keys, live[len(arguments) :]):
+                twin[key] = mx.stop_gradient(weight) if key in self._frozen else weight
+            out: mx.array = call(
+                self._method, twin, self._arguments | dict(zip(self.argument_keys, live))
+            )
+            return out
+
+        return mx.vjp(forward, [*arguments, *weights], [cotangent])[1]
+
+    def _is_plain_matmul(self, x: mx.array, weights: dict[str, mx.array]) -> bool:
+        allowed = {"weight", "bias"} if self._method is _MATMULS[0] else {"weight"}
+        return (
+            weights.keys() <= allowed
+            and all(
+                w.dtype == x.dtype and w.ndim == 1 + (k == "weight") for k, w in weights.items()
+            )
+            and self._kind in (Linear, Embedding)
+        )
+
+
+def _matmul_vjp(x: mx.array, weights: dict[str, mx.array], cotangent: mx.array) -> Arrays:
+    """MLX's own gives the weight's gradient transposed, which costs a slow copy to send."""
+    rows = cotangent.reshape(-1, cotangent.shape[-1])
+    gradients = {"weight": rows.T @ x.reshape(-1, x.shape[-1]), "bias": rows.sum(axis=0)}
+    return [cotangent @ weights["weight"], *(gradients[key] for key in weights)]

@@ -1,0 +1,133 @@
+"""What a plan costs each rank, in memory and in traffic, and choosing one that fits."""
+
+import os
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+
+import mlx.core as mx
+
+from .moments import state_layouts
+from .plan import Plan
+
+# Units alive at once: one in use, the next on its way, and one unit's whole gradient.
+_UNITS_IN_FLIGHT = 3
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one rank at the peak of a step, activations apart."""
+
+    weights: int
+    masters: int
+    optimizer_state: int
+    gradients: int
+    gathered: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def _state_bytes(plan: Plan, ranks: int, model_dtype: bool = False) -> int:
+    total = 0
+    for bucket in plan.trainable:
+        for layout in state_layouts(bucket, ranks).values():
+            dtype = bucket.dtype if model_dtype else layout.tensors[0].dtype
+            total += layout.shard_size * dtype.size
+    return total
+
+
+def footprint(plan: Plan, accumulation: int = 1) -> Footprint:
+    weights = masters = gradients = 0
+    for bucket in plan.buckets:
+        shard, whole = bucket.layout.shard_size, bucket.layout.size
+        if bucket.kept or not bucket.proxied:
+            weights += bucket.gathered_bytes
+        if bucket.rule is None:
+            weights += shard * bucket.dtype.size if bucket.proxied else 0
+            continue
+        if bucket.proxied or bucket.master_dtype != bucket.dtype:
+            masters += shard * bucket.master_dtype.size
+        if not bucket.proxied:
+            gradients += whole * bucket.dtype.size
+        else:
+            held = bucket.master_dtype if accumulation > 1 else bucket.reduce_dtype
+            gradients += shard * held.size
+    transient = (
+        sum(b.gathered_bytes for b in buckets if b.proxied and (b.rule or not b.kept))
+        for buckets in plan.units.values()
+    )
+    # A unit far larger than the rest, such as the embedding, is in flight with its gradient.
+    sizes = sorted(transient, reverse=True)[:2]
+    gathered = max(2 * sizes[0], _UNITS_IN_FLIGHT * sizes[-1])
+    return Footprint(weights, masters, _state_bytes(plan, plan.ranks), gradients, gathered)
+
+
+def stock_footprint(plan: Plan) -> Footprint:
+    """The same model and optimizer under plain data parallelism."""
+    weights = sum(param.nbytes for param in plan.params)
+    gradients = sum(param.nbytes for param in plan.params if param.trainable)
+    return Footprint(weights, 0, _state_bytes(plan, 1, model_dtype=True), gradients, 0)
+
+
+def bytes_sent(plan: Plan, accumulation: int = 1) -> int:
+    """What one rank sends for one update."""
+    total = 0
+    for bucket in plan.buckets:
+        size, rule = bucket.layout.size, bucket.rule
+        if not bucket.proxied:
+            # The trainer's all_sum, and the gather of the new weights.
+            total += 3 * size * bucket.dtype.size if rule else 0
+            total += size * bucket.reduce_dtype.size if rule and plan.tokens else 0
+        elif bucket.kept:
+            total += bucket.gathered_bytes if rule else 0
+        else:
+            total += 2 * accumulation * bucket.gathered_bytes
+        if rule and bucket.proxied:
+            total += accumulation * size * bucket.reduce_dtype.size
+        if rule and rule.needs != "elements":
+            state = sum(layout.size for layout in state_layouts(bucket, 1).values())
+            total += (3 * size + 2 * state) * bucket.master_dtype.size
+    return total * (plan.ranks - 1) // plan.ranks
+
+
+def stock_bytes_sent(plan: Plan) -> int:
+    gradients = sum(param.nbytes for param in plan.params if param.trainable)
+    return 2 * gradients * (plan.ranks - 1) // plan.ranks
+
+
+def machine_memory() -> int:
+    """The memory that MLX can use here."""
+    info = mx.device_info()
+    limit = info.get("max_recommended_working_set_size") or info.get("total_memory")
+    return int(limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+def fit(plan_for: Callable[[int], Plan], stages: list[int], budget: int) -> Plan:
+    """The first of `stages` that fits. At stage 3, units are kept while there is room."""
+    for stage in stages:
+        plan = plan_for(stage)
+        spare = budget - footprint(plan).total
+        if spare >= 0:
+            _keep_units(plan, spare)
+            return plan
+    raise ValueError(
+        f"Training needs {size_text(budget - spare)} on each of {plan.ranks} ranks at stage "
+        f"{plan.stage}, before activations, but the budget is {size_text(budget)}. Add machines, "
+        "train fewer parameters, or set master_dtype='model'."
+    )
+
+
+def _keep_units(plan: Plan, spare: int) -> None:
+    # Frozen buckets first: keeping one saves all of its traffic.
+    for bucket in sorted(plan.buckets, key=lambda bucket: bucket.rule is not None):
+        if bucket.proxied and not bucket.kept and bucket.gathered_bytes <= spare:
+            bucket.kept = True
+            spare -= bucket.gathered_bytes
+
+
+def size_text(nbytes: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6)):
+        if nbytes >= size:
+            return f"{nbytes / size:.2f} {unit}"
+    return f"{nbytes / 1e3:.1f} kB"

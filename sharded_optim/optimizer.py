@@ -1,0 +1,246 @@
+"""The public class."""
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+from mlx.optimizers.optimizers import Optimizer
+
+from . import selftest
+from .backends import Group
+from .cluster import Cluster
+from .memory import footprint, machine_memory, size_text
+from .plan import MasterDtype, Plan, Precision
+from .rules import STATE_KEY, check_optimizer, leaves
+from .settings import DEFAULT_TIMEOUT, Settings, Stage, is_positive
+from .sharding import Sharding, check_unwrapped
+from .units import Units, survey
+from .workarounds import tracing
+
+_WRAPPING = "wrapping the optimizer"
+
+
+@functools.cache
+def _trainer_hooks() -> list[Callable[["ShardedOptimizer", FrameType], None]]:
+    """Integrations that look at who reads `optimizer.state`, to serve that trainer's saves."""
+    return [point.load() for point in metadata.entry_points(group="sharded_optim.trainers")]
+
+
+class ShardedOptimizer(Optimizer):
+    """Wraps `optimizer` so that each rank holds a part of the training state of `model`.
+
+    Build it on every rank, after freezing parameters or adding LoRA layers.
+
+    Args:
+        stage: 1 shards the masters and optimizer state, 2 the gradients too, 3 the weights too.
+            "auto" takes the first that fits `memory_budget`.
+        group: The ranks. By default, all of them.
+        units: What is gathered together: modules, their classes, path patterns such as
+            "model.layers.*", or a test of (path, module). By default, each block.
+        master_dtype: `mx.float32`, or "model" to update weights in their own dtype.
+        compute_dtype: The dtype in which weights are gathered and used. By default, their own.
+        reduce_dtype: The dtype in which gradients are summed over ranks. By default, their own.
+        max_grad_norm: Clip the gradients to this global norm.
+        memory_budget: Bytes that a rank may use, activations apart. What stage 3 leaves of it
+            keeps units gathered.
+        timeout: Seconds without progress after which a waiting rank reports and exits.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: Module,
+        *,
+        stage: Stage = 3,
+        group: Group | None = None,
+        units: Units | None = None,
+        master_dtype: MasterDtype = mx.float32,
+        compute_dtype: mx.Dtype | None = None,
+        reduce_dtype: mx.Dtype | None = None,
+        max_grad_norm: float | None = None,
+        memory_budget: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        precision = Precision(master_dtype, compute_dtype, reduce_dtype)
+        settings = Settings(stage, precision, max_grad_norm, memory_budget, timeout)
+        cluster = Cluster(group, timeout if is_positive(timeout) else DEFAULT_TIMEOUT)
+        with cluster.together(_WRAPPING):
+            _check_types(optimizer, model)
+            settings.check()
+            check_unwrapped(model)
+            check_optimizer(optimizer)
+            params = survey(model, units)
+            facts = settings.facts(params, optimizer)
+        cluster.agree(_WRAPPING, facts)
+        # Shards are equal, so the smallest machine is the bound.
+        budget = min(cluster.share(_WRAPPING, int(memory_budget or 0.75 * machine_memory())))
+        with cluster.together(_WRAPPING):
+            plan = settings.plan(params, optimizer, cluster.size, budget)
+            self._sharding = Sharding(optimizer, model, plan, cluster, max_grad_norm)
+        cluster.agree(_WRAPPING, _treatments(plan, optimizer))
+        if cluster.size > 1 and not self._sharding.rehearsal:
+            selftest.check_collectives(cluster)
+            selftest.warn_about_metal(cluster, *_largest_transfer(plan))
+        _remark(plan, cluster.rank, budget if stage == "auto" else None)
+        self._sharding.start()
+        self._optimizer = optimizer
+        # The wrapped optimizer's own dict where it has one, so its entries stay where they were.
+        self._state = optimizer.state
+        self._state[STATE_KEY] = self._sharding.state
+
+    @property
+    def stage(self) -> int:
+        """The stage in use."""
+        return self._sharding.plan.stage
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """This rank's part of the state, for `mx.compile` and `mx.eval`."""
+        if not tracing() and not self._sharding.store.whole:
+            self._sharding.check_model()
+            for hook in _trainer_hooks():
+                hook(self, sys._getframe(1))
+        return self._state
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        if state is not self._state:
+            raise ValueError(
+                "A sharded optimizer's state cannot be replaced. Use save_checkpoint and "
+                "load_checkpoint."
+            )
+
+    @property
+    def step(self) -> mx.array:
+        """The number of updates applied."""
+        step: mx.array = next(leaves(self._optimizer)).step
+        return step
+
+    @property
+    def learning_rate(self) -> mx.array:
+        rate: mx.array = self._optimizer.learning_rate
+        return rate
+
+    @learning_rate.setter
+    def learning_rate(self, learning_rate: float | mx.array) -> None:
+        self._optimizer.learning_rate = learning_rate
+
+    @property
+    def grad_norm(self) -> mx.array:
+        """The global norm of the last update's gradients, before `max_grad_norm` clipped them."""
+        norm: mx.array = self._sharding.status.state["grad_norm"]
+        return norm
+
+    @property
+    def skipped_steps(self) -> int:
+        """The number of updates skipped because a gradient was not finite."""
+        self._sharding.pulse.check()
+        return int(self._sharding.status.state["skipped"].item())
+
+    def init(self, parameters: dict[str, Any]) -> None:
+        """The state was made when the optimizer was wrapped, so this only checks the model."""
+        self._sharding.check_usable("init()")
+        self._sharding.check_model()
+
+    def update(self, model: Module, gradients: dict[str, Any]) -> None:
+        if model is not self._sharding.model:
+            raise ValueError(
+                "update() was given another model than the one that was wrapped. Pass that one."
+            )
+        self._sharding.check_usable("An update")
+        self._sharding.check_model()
+        self._sharding.update(gradients)
+
+    def apply_gradients(self, gradients: dict[str, Any], parameters: Any) -> dict[str, Any]:
+        """Update the wrapped model, and return its trainable parameters for `model.update`."""
+        self.update(self._sharding.model, gradients)
+        updated: dict[str, Any] = Module.trainable_parameters(self._sharding.model)
+        return updated
+
+    def discard_gradients(self) -> None:
+        """All ranks: forget the backward passes since the last update."""
+        self._sharding.update.discard()
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """All ranks: inside this block the model is plain and whole. Changed weights are kept."""
+        return self._sharding.gathered()
+
+    def unshard(self) -> None:
+        """All ranks: hand the plain model back for good, and free the optimizer's state."""
+        self._sharding.unshard()
+
+    def save_trainable_weights(self, path: str | os.PathLike[str]) -> None:
+        """All ranks: stream the trainable weights into one safetensors file on rank 0."""
+        name = os.fspath(path).removesuffix(".safetensors")
+        self._sharding.save_weights([Path(f"{name}.safetensors")])
+
+    def save_checkpoint(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
+        """All ranks: save the state as of the last update, and rank 0's JSON `extra`, on rank 0."""
+        self._sharding.settle("save_checkpoint", gathered_too=True)
+        self._sharding.checkpoints.save(Path(folder).absolute(), extra)
+
+    def load_checkpoint(self, folder: str | os.PathLike[str]) -> Any:
+        """All ranks: load rank 0's checkpoint, from any ranks and stage. Returns its `extra`."""
+        self._sharding.settle("load_checkpoint")
+        extra = self._sharding.checkpoints.load(Path(folder))
+        self.discard_gradients()
+        return extra
+
+
+def _check_types(optimizer: Any, model: Any) -> None:
+    if isinstance(optimizer, ShardedOptimizer):
+        raise ValueError("This optimizer is already wrapped. Wrap a new, plain optimizer.")
+    if not isinstance(optimizer, Optimizer) or not isinstance(model, Module):
+        raise TypeError(
+            "ShardedOptimizer takes an mlx.optimizers.Optimizer and then an mlx.nn.Module, not "
+            f"{type(optimizer).__name__} and {type(model).__name__}."
+        )
+
+
+def _treatments(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
+    order = list(leaves(optimizer))
+    return {
+        f"the optimizer for {p.name}": f"number {order.index(b.rule.optimizer)}, by {b.rule.needs}"
+        for b in plan.buckets
+        for p in b.params
+        if b.rule
+    }
+
+
+def _largest_transfer(plan: Plan) -> tuple[str, int]:
+    sizes = {
+        unit or "the root": sum(b.gathered_bytes for b in buckets if b.rule or b.transient)
+        for unit, buckets in plan.units.items()
+    }
+    return max(sizes.items(), key=lambda item: item[1])
+
+
+def _remark(plan: Plan, rank: int, budget: int | None) -> None:
+    if plan.float16 and plan.stage == 1:
+        warnings.warn(
+            "Stage 1 cannot scale the loss of a float16 model, so small gradients will underflow. "
+            "Use stage 2 or 3, or bfloat16.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    if plan.tokens and not _trainer_hooks():
+        warnings.warn(
+            "sharded-optim is not installed, so a trainer's own saves will hold no weights. "
+            "Install it with pip, or save with optimizer.save_trainable_weights.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    if budget is not None and rank == 0:
+        print(
+            f"sharded-optim: stage {plan.stage} is the first that fits in {size_text(budget)}. It "
+            f"takes {size_text(footprint(plan).total)} on each rank, before activations."
+        )

@@ -1,0 +1,62 @@
+"""Making `mx.distributed` answer for a double, for the length of a block."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from ..backends import Backend
+
+
+class Double:
+    """A group. Subclasses give it `collective`, `send` and `recv`."""
+
+    def __init__(self, rank: int, size: int, backend: Backend) -> None:
+        self._rank, self._size, self.backend = rank, size, backend
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def split(self, color: int, key: int = -1) -> "Double":
+        raise RuntimeError("A test double of a group cannot be split.")
+
+    def collective(self, name: str, x: mx.array) -> mx.array:
+        raise NotImplementedError
+
+    def send(self, x: mx.array, dst: int) -> mx.array:
+        raise NotImplementedError
+
+    def recv(self, shape: tuple[int, ...], dtype: mx.Dtype, src: int) -> mx.array:
+        raise NotImplementedError
+
+
+def check_ranks(ranks: int) -> None:
+    if not isinstance(ranks, int) or isinstance(ranks, bool) or ranks < 1:
+        raise ValueError(f"The number of ranks must be a whole number from 1, not {ranks!r}.")
+
+
+@contextlib.contextmanager
+def answering(current: Callable[[], Double]) -> Iterator[None]:
+    def collective(name: str) -> Callable[..., mx.array]:
+        def run(x: Any, *, group: Any = None, stream: Any = None) -> mx.array:
+            x = x if isinstance(x, mx.array) else mx.array(x)
+            double = current()
+            return x if double.size() == 1 else double.collective(name, x)  # type: ignore[no-any-return]
+
+        return run
+
+    names = ("all_sum", "all_max", "all_min", "all_gather", "sum_scatter")
+    functions: dict[str, Any] = {name: collective(name) for name in names} | {
+        "init": lambda *_, **__: current(),
+        "is_available": lambda *_, **__: True,
+        "send": lambda x, dst, **_: current().send(x, dst),
+        "recv": lambda shape, dtype, src, **_: current().recv(tuple(shape), dtype, src),
+        "recv_like": lambda x, src, **_: current().recv(tuple(x.shape), x.dtype, src),
+    }
+    with mock.patch.multiple(mx.distributed, **functions):
+        yield

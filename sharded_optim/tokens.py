@@ -1,0 +1,90 @@
+"""Tokens stand in the model for sharded weights. Their gradients are all the trainer sees.
+
+A token's gradient is the growth of its parameter's true gradient norm in this micro-batch.
+The trainer's sum is then the true norm, so its own `clip_grad_norm` is right, and the update
+reads off the one factor that the trainer applied. The other entries, too small to change a
+norm, show whether one factor is all that it applied:
+
+    entry 0      the norm
+    entries 1-2  the norm, turned by an angle that differs for each micro-batch
+    entry 3 + r  the norm, on rank r only
+"""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+
+_FAINT = 2.0**-13
+_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
+_TOLERANCE = 1e-4
+# Ranks report norms this far apart, so that clipping on each before averaging shows.
+RANK_SPREAD = 1e-3
+
+
+def token_shape(ranks: int) -> tuple[int]:
+    return (3 + ranks,)
+
+
+def new_token(ranks: int) -> mx.array:
+    """NaN, so that a token can never be computed with, or loaded, as if it were a weight."""
+    return mx.array([math.nan] * token_shape(ranks)[0])
+
+
+class Ledger:
+    """What the tokens have told the trainer since the last update."""
+
+    def __init__(self, rank: int, ranks: int) -> None:
+        self.rank, self.ranks = rank, ranks
+        half = max(1, ranks - 1) / 2
+        self._gains = [1 + RANK_SPREAD * (r - (ranks - 1) / 2) / half for r in range(ranks)]
+        self.state: dict[str, Any] = {"passes": mx.array(0)}
+        self.clear()
+
+    @property
+    def pending(self) -> bool:
+        return bool(self.state["sent"].size)
+
+    @property
+    def norms(self) -> mx.array:
+        sent: mx.array = self.state["sent"]
+        return sent[:, 0]
+
+    def clear(self) -> None:
+        self.state.update(sent=mx.array([]), peak=mx.array([]))
+
+    def issue(self, norms: mx.array) -> mx.array:
+        """A row per token, given the norms of the gradients accumulated so far."""
+        state = self.state
+        state["passes"] = (state["passes"] + 1) % 4096
+        angle = state["passes"] * _GOLDEN_ANGLE
+        code = mx.stack([mx.array(1.0), _FAINT * mx.cos(angle), _FAINT * mx.sin(angle)])
+        total = norms[:, None] * code
+        growth = total - state["sent"] if self.pending else total
+        state["peak"] = mx.maximum(state["peak"], norms) if self.pending else norms
+        state["sent"] = total
+        return self._widen(growth, averaged=False)
+
+    def read(self, rows: mx.array) -> tuple[mx.array, mx.array]:
+        """The factor that the trainer applied to each token, and whether it did anything else."""
+        norms, sent = self.norms, self.state["sent"]
+        units = mx.array([1.0] + [_FAINT] * (2 + self.ranks))
+        factors, fits = [], []
+        for averaged in (True, False):
+            expected = self._widen(sent, averaged)
+            factor = mx.where(norms == 0, 1.0, rows[:, 0] / expected[:, 0])
+            error = mx.abs(rows - factor[:, None] * expected) / units
+            allowed = _TOLERANCE * mx.abs(factor) * self.state["peak"] + 1e-30
+            factors.append(factor)
+            fits.append(mx.all(error <= allowed[:, None]))
+        return mx.where(fits[0], factors[0], factors[1]), ~(fits[0] | fits[1])
+
+    def _widen(self, rows: mx.array, averaged: bool) -> mx.array:
+        if averaged:
+            gain, marks = 1.0, [gain / self.ranks for gain in self._gains]
+        else:
+            gain = self._gains[self.rank]
+            marks = [gain * (rank == self.rank) for rank in range(self.ranks)]
+        gains = mx.array([gain] * 3 + [_FAINT * mark for mark in marks])
+        norms = mx.broadcast_to(rows[:, :1], (rows.shape[0], self.ranks))
+        return mx.concatenate([rows, norms], axis=1) * gains

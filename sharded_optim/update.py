@@ -1,0 +1,149 @@
+"""From the gradients that the trainer hands over to this rank's shards of the true ones."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from .backward import squared_norm
+from .collectives import depends
+from .layout import Tensor
+from .moments import Moments, Shards
+from .plan import Bucket
+from .pulse import STEP, Pulse
+from .status import Fault
+from .store import Store
+from .tokens import RANK_SPREAD, Ledger, token_shape
+from .units import flatten
+from .workarounds import follows_all_sum
+
+_SAMPLE = 16
+
+
+class Update:
+    def __init__(
+        self,
+        store: Store,
+        moments: Moments,
+        ledger: Ledger,
+        pulse: Pulse,
+        max_grad_norm: float | None,
+    ) -> None:
+        self.store, self.moments, self.ledger, self.pulse = store, moments, ledger, pulse
+        self.comm, self.plan, self.status = store.comm, store.plan, pulse.status
+        self.max_grad_norm = max_grad_norm
+        self._resident = [bucket for bucket in self.plan.trainable if not bucket.proxied]
+        self._averaged = False
+
+    def __call__(self, tree: Any) -> None:
+        gradients = self._accept(tree)
+        shards, samples = self._resident_shards(gradients)
+        factors, norm = self._agree(gradients, shards, samples)
+        factors = factors / (self.comm.size * self.status.scale)
+        apply = self.status.record(norm)
+        clip = mx.array(1.0)
+        if self.max_grad_norm is not None:
+            clip = mx.minimum(self.max_grad_norm / (norm + 1e-6), 1.0)
+        true = {
+            bucket: [(shard * clip).astype(bucket.master_dtype) for shard in shards[bucket]]
+            for bucket in self._resident
+        }
+        true |= self._proxied_shards(factors * clip)
+        self.discard()
+        if self.pulse.compiling:
+            self.moments.step(true, apply)
+            self.pulse.announce(STEP)
+            return
+        # Uncompiled, the verdict can be read before anything changes.
+        self.pulse.announce(STEP if self.plan.stage == 1 else "an update")
+        self.pulse.check()
+        self.moments.step(true, apply)
+        self.pulse.extend()
+
+    def discard(self) -> None:
+        self.store.discard_gradients()
+        self.ledger.clear()
+
+    def _accept(self, tree: Any) -> dict[Tensor, mx.array]:
+        flat, names = flatten(tree), dict(self.plan.names())
+        tokens = set(self.plan.tokens)
+        for name in flat.keys() ^ names.keys():
+            raise ValueError(
+                f"The gradients {'lack' if name in names else 'include'} {name}, unlike the "
+                "parameters that were trainable when the optimizer was wrapped. Pass them all, "
+                "as nn.value_and_grad returns them, and freeze parameters before you wrap."
+            )
+        for name, param in names.items():
+            shape = token_shape(self.comm.size) if param in tokens else param.shape
+            if tuple(flat[name].shape) != shape:
+                raise ValueError(
+                    f"The gradient of {name} has shape {flat[name].shape}, not {shape}. Take it "
+                    "with nn.value_and_grad of the wrapped model, or use stage=1."
+                )
+        if tokens and not self.ledger.pending:
+            raise RuntimeError(
+                "No backward pass has reached the sharded weights since the last update. Take "
+                "gradients with nn.value_and_grad(model, loss), and apply each once; or use "
+                "stage=1."
+            )
+        params = list(dict.fromkeys(names.values()))
+        arrays = [flat[param.name] for param in params]
+        # Slicing saves a reduce-scatter, but only if the trainer has averaged already.
+        self._averaged = self.plan.stage == 1 or not any(b.proxied for b in self.plan.buckets)
+        self._averaged = self._averaged and self.comm.size > 1 and follows_all_sum(arrays[-1])
+        # One node in front of the trainer's all_sums gives them one order on every rank.
+        arrays = depends(arrays, [self.comm.tail])
+        self.comm.follow(arrays[:1])
+        return dict(zip(params, arrays))
+
+    def _resident_shards(
+        self, gradients: dict[Tensor, mx.array]
+    ) -> tuple[dict[Bucket, Shards], list[mx.array]]:
+        """Shards of the mean of the real gradients, and values that must match on all ranks."""
+        comm, shards, samples = self.comm, {}, []
+        for bucket in self._resident:
+            if self._averaged or comm.size == 1:
+                shards[bucket] = bucket.layout.pack(gradients, bucket.dtype, comm.rank)
+                samples += [gradients[p].reshape(-1)[:_SAMPLE] for p in bucket.params]
+            else:
+                flats = bucket.layout.pack(gradients, bucket.reduce_dtype)
+                shards[bucket] = [comm.reduce_scatter(f, bucket.label) / comm.size for f in flats]
+        return shards, samples if self._averaged else []
+
+    def _agree(
+        self, gradients: dict[Tensor, mx.array], shards: dict[Bucket, Shards], samples: Shards
+    ) -> tuple[mx.array, mx.array]:
+        """One collective: the trainer's factor for each token, the global norm, and any fault."""
+        count = len(self.plan.tokens)
+        factors, norms, mistreated = mx.zeros(0), mx.zeros(0), mx.array(False)
+        if count:
+            rows = mx.stack([gradients[param] for param in self.plan.tokens]).astype(mx.float32)
+            norms, (factors, mistreated) = self.ledger.norms, self.ledger.read(rows)
+        squares = [mx.array(0.0), *(squared_norm(s) for held in shards.values() for s in held)]
+        head = mx.stack([mx.stack(squares).sum(), mistreated.astype(mx.float32)])
+        report = mx.concatenate([head, factors, *(s.astype(mx.float32) for s in samples)])
+        reports = self.comm.gather(report, "update").reshape(self.comm.size, -1)
+        resident, by_rank = reports[:, 0].sum(), reports[:, 2 : 2 + count]
+        factors = by_rank.mean(axis=0)
+        if count:
+            uneven = mx.abs(by_rank - factors) > 3 * RANK_SPREAD * mx.abs(factors)
+            finite = mx.isfinite(resident + mx.square(norms).sum())
+            self.status.flag(Fault.TREATMENT, finite & (mx.any(reports[:, 1]) | mx.any(uneven)))
+        if samples:
+            values = reports[:, 2 + count :]
+            apart = mx.abs(values - values[0]) > 1e-3 * mx.abs(values[0]) + 1e-12
+            self.status.flag(Fault.NOT_AVERAGED, mx.isfinite(resident) & mx.any(apart))
+        return factors, mx.sqrt(resident + mx.square(factors * norms).sum())
+
+    def _proxied_shards(self, factors: mx.array) -> dict[Bucket, Shards]:
+        if not self.plan.tokens:
+            return {}
+        each: dict[Tensor, mx.array] = dict(zip(self.plan.tokens, mx.split(factors, factors.size)))
+        return {
+            bucket: [
+                (shard * piece.spread(each, self.comm.rank)).astype(bucket.master_dtype)
+                if shard.size
+                else mx.zeros(piece.shard_size, bucket.master_dtype)
+                for piece, shard in zip(bucket.layout.pieces, shards)
+            ]
+            for bucket, shards in self.store.gradients.items()
+        }

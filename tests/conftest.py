@@ -1,0 +1,11 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def unpatched_blocks():
+    """mlx-lm's `grad_checkpoint` patches a block's class for good."""
+    from mlx_lm.models.llama import TransformerBlock
+
+    call = TransformerBlock.__call__
+    yield
+    TransformerBlock.__call__ = call
