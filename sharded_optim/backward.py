@@ -2,17 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import mlx.core as mx
 
-from .collectives import depends
 from .layout import Layout, Tensor
 from .plan import Bucket
 from .pulse import STEP, Pulse
 from .status import Fault
 from .store import Store
 from .tokens import Ledger
+from .wide import all_after, unstack
 
 
 def squared_norm(flat: mx.array) -> mx.array:
@@ -85,7 +84,7 @@ class BackwardPass:
         self.flush()
         rows = self._commit(receipts) if receipts else []
         # The trainer's own all_sum shares our sockets, so it must wait for our last collective.
-        gradients = depends([*rows, *resident], [self.comm.tail])
+        gradients = all_after([*rows, *resident], self.comm.tail)
         self.pulse.announce(STEP)
         return gradients
 
@@ -105,6 +104,6 @@ class BackwardPass:
         total = comm.gather(report, "norms").reshape(comm.size, -1).sum(axis=0)
         self.status.flag(Fault.BYPASS, total[-2] > 0)
         self.status.flag(Fault.ASSIGNMENT, total[-1] > 0)
-        rows: Any = self.ledger.issue(mx.sqrt(total[:-2]) / (comm.size * self.status.scale))
+        rows = self.ledger.issue(mx.sqrt(total[:-2]) / (comm.size * self.status.scale))
         self._shards, self._squares, self.changes = {}, {}, []
-        return list(mx.split(rows.reshape(-1), len(receipts)))
+        return unstack(rows)

@@ -5,7 +5,6 @@ from typing import Any
 import mlx.core as mx
 
 from .backward import squared_norm
-from .collectives import depends
 from .layout import Tensor
 from .moments import Moments, Shards
 from .plan import Bucket
@@ -14,6 +13,7 @@ from .status import Fault
 from .store import Store
 from .tokens import RANK_SPREAD, Ledger, token_shape
 from .units import flatten
+from .wide import all_after, unstack
 from .workarounds import follows_all_sum
 
 _SAMPLE = 16
@@ -91,9 +91,8 @@ class Update:
         self._averaged = self.plan.stage == 1 or not any(b.proxied for b in self.plan.buckets)
         self._averaged = self._averaged and self.comm.size > 1 and follows_all_sum(arrays[-1])
         # One node in front of the trainer's all_sums gives them one order on every rank.
-        arrays = depends(arrays, [self.comm.tail])
-        self.comm.follow(arrays[:1])
-        return dict(zip(params, arrays))
+        self.comm.follow(arrays)
+        return dict(zip(params, all_after(arrays, self.comm.tail)))
 
     def _resident_shards(
         self, gradients: dict[Tensor, mx.array]
@@ -137,7 +136,7 @@ class Update:
     def _proxied_shards(self, factors: mx.array) -> dict[Bucket, Shards]:
         if not self.plan.tokens:
             return {}
-        each: dict[Tensor, mx.array] = dict(zip(self.plan.tokens, mx.split(factors, factors.size)))
+        each: dict[Tensor, mx.array] = dict(zip(self.plan.tokens, unstack(factors)))
         return {
             bucket: [
                 (shard * piece.spread(each, self.comm.rank)).astype(bucket.master_dtype)
