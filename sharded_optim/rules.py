@@ -78,15 +78,16 @@ def check_optimizer(optimizer: Optimizer) -> None:
 def state_of(optimizer: Optimizer, parameter: mx.array) -> dict[str, Any]:
     """The flat initial state for one parameter."""
     state: dict[str, Any] = {}
-    optimizer.init_single(parameter, state)
+    optimizer.init_single(copy.copy(parameter), state)
     return flatten(state)
 
 
 def apply_single(
     optimizer: Optimizer, gradient: mx.array, parameter: mx.array, flat: dict[str, mx.array]
 ) -> tuple[mx.array, dict[str, mx.array]]:
-    state: Any = tree_unflatten(list(flat.items())) if flat else {}
-    return optimizer.apply_single(gradient, parameter, state), flatten(state)
+    """The new parameter and flat state. The old ones survive a `+=`, for a skipped update."""
+    state: Any = tree_unflatten([(k, copy.copy(v)) for k, v in flat.items()]) if flat else {}
+    return optimizer.apply_single(gradient, copy.copy(parameter), state), flatten(state)
 
 
 class Rules:
@@ -118,7 +119,7 @@ class Rules:
         graph = self._graph(optimizer, tensor.shape, dtype)
         if graph == "tree":
             return Rule(optimizer, "tree")
-        flat = (self._graph(optimizer, (n,), dtype) for n in (2, 1000, PIECE_ELEMENTS))
+        flat = (self._graph(optimizer, (n,), dtype) for n in (1, 1001, PIECE_ELEMENTS))
         same = graph != "tensor" and all(other == graph for other in flat)
         return Rule(optimizer, "elements" if same else "tensor")
 
@@ -133,57 +134,58 @@ class Rules:
 
 
 def _trace(original: Optimizer, shape: tuple[int, ...], dtype: mx.Dtype) -> Hashable:
-    """The elementwise formula of a first and a later update, or else "tensor" or "tree"."""
+    """The elementwise formula of an update and of the first state, or else "tensor" or "tree"."""
     optimizer = copy.deepcopy(original)
     shared = {k: v for k, v in optimizer.state.items() if isinstance(v, mx.array)}
     like = mx.zeros(shape, dtype)
     first = state_of(optimizer, like)
-    settings = repr({k: v for k, v in vars(optimizer).items() if k != "_state"})
-    key, isolated = random_key(), []
+    settings, key, alike = repr(vars(optimizer)), random_key(), []
 
     def update(gradient: mx.array, parameter: mx.array, *rest: mx.array) -> list[mx.array]:
         optimizer.state.update(zip(shared, rest))
-        before = dict(optimizer.state)
         state = dict(zip(first, rest[len(shared) :]))
         new, after = apply_single(optimizer, gradient, parameter, state)
-        isolated.append(
-            all(before.get(k) is v for k, v in optimizer.state.items())
-            and _kinds(after) == _kinds(first)
-            and new.shape == parameter.shape
-        )
-        return [new, *(after[k] for k in first), *state_of(optimizer, parameter).values()]
+        alike.append(_kinds(after) == _kinds(first) and new.shape == parameter.shape)
+        results = [new, *(after[k] for k in first), *state_of(optimizer, parameter).values()]
+        return [*(optimizer.state[k] for k in shared), *results]
 
     events: list[dict[str, Any]] = []
     mx.export_function(events.append, update, like, like, *shared.values(), *first.values())
-    unchanged = settings == repr({k: v for k, v in vars(optimizer).items() if k != "_state"})
-    if not (all(isolated) and unchanged and random_key() is key):
+    terms, elementwise = _formula(events)
+    optimizer.state.update(shared)
+    unchanged = settings == repr(vars(optimizer))
+    # Only the graph shows `self.state["count"] += 1`, which keeps the array's identity.
+    untouched = all(terms[i] == _input(2 + i) for i in range(len(shared)))
+    if not (all(alike) and untouched and unchanged and random_key() is key):
         return "tree"
-    if any(value.shape != shape for value in first.values()):
-        return "tensor"
-    return _formula(events) or "tensor"
+    return terms if elementwise and all(v.shape == shape for v in first.values()) else "tensor"
 
 
 def _kinds(state: dict[str, mx.array]) -> dict[str, Any]:
     return {key: (value.shape, value.dtype) for key, value in state.items()}
 
 
-def _formula(events: list[dict[str, Any]]) -> Hashable:
-    """The exported graph without its shapes, or None if any operation is not elementwise."""
+def _input(index: int) -> int:
+    return hash(("input", index))
+
+
+def _formula(events: list[dict[str, Any]]) -> tuple[tuple[int, ...], bool]:
+    """A hash of each output's graph without its shapes, and whether all is elementwise."""
     terms: dict[str, int] = {}
-    outputs = []
+    outputs, elementwise = [], True
     for event in events:
         if event["type"] == "inputs":
-            terms |= {entry[0]: hash(("input", i)) for i, entry in enumerate(event["inputs"])}
+            terms |= {entry[0]: _input(i) for i, entry in enumerate(event["inputs"])}
         elif event["type"] == "outputs":
             outputs = [entry[0] for entry in event["outputs"]]
         elif event["type"] == "constants":
-            if any(value.ndim for _, value in event["constants"]):
-                return None
-            terms |= {name: hash(f"{v.item()!r} {v.dtype}") for name, v in event["constants"]}
+            for name, value in event["constants"]:
+                elementwise &= not value.ndim
+                terms[name] = 0 if value.ndim else hash(f"{value.item()!r} {value.dtype}")
         elif event["type"] == "primitive":
-            inputs = [terms[entry[0]] for entry in event["inputs"]]
-            if event["name"] not in _TRANSPARENT | _ELEMENTWISE:
-                return None
-            term = hash((event["name"], repr(event["arguments"]), *inputs))
-            terms[event["outputs"][0][0]] = inputs[0] if event["name"] in _TRANSPARENT else term
-    return tuple(terms[name] for name in outputs)
+            name, inputs = event["name"], [terms[entry[0]] for entry in event["inputs"]]
+            elementwise &= name in _TRANSPARENT | _ELEMENTWISE
+            term = hash((name, repr(event["arguments"]), *inputs))
+            for entry in event["outputs"]:
+                terms[entry[0]] = inputs[0] if name in _TRANSPARENT else term
+    return tuple(terms[name] for name in outputs), elementwise

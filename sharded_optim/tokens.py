@@ -2,12 +2,12 @@
 
 A token's gradient is the growth of its parameter's true gradient norm in this micro-batch.
 The trainer's sum is then the true norm, so its own `clip_grad_norm` is right, and the update
-reads off the one factor that the trainer applied. The other entries, too small to change a
-norm, show whether one factor is all that it applied:
+reads off the one factor that the trainer applied. The other entries are too small to change a
+norm. They give that factor, and show whether it is all that the trainer applied:
 
     entry 0      the norm
     entries 1-2  the norm, turned by an angle that differs for each micro-batch
-    entry 3 + r  the norm, on rank r only
+    entry 3 + r  the largest norm so far, on rank r only: micro-batches may cancel, this cannot
 """
 
 import math
@@ -15,7 +15,7 @@ from typing import Any
 
 import mlx.core as mx
 
-_FAINT = 2.0**-13
+_FAINT = 2.0**-20
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 _TOLERANCE = 1e-4
 # Ranks report norms this far apart, so that clipping on each before averaging shows.
@@ -51,7 +51,7 @@ class Ledger:
         return sent[:, 0]
 
     def clear(self) -> None:
-        self.state.update(sent=mx.array([]), peak=mx.array([]))
+        self.state.update(sent=mx.array([]))
 
     def issue(self, norms: mx.array) -> mx.array:
         """A row per token, given the norms of the gradients accumulated so far."""
@@ -59,22 +59,23 @@ class Ledger:
         state["passes"] = (state["passes"] + 1) % 4096
         angle = state["passes"] * _GOLDEN_ANGLE
         code = mx.stack([mx.array(1.0), _FAINT * mx.cos(angle), _FAINT * mx.sin(angle)])
-        total = norms[:, None] * code
+        peak = mx.maximum(state["sent"][:, 3], norms) if self.pending else norms
+        total = mx.concatenate([norms[:, None] * code, peak[:, None]], axis=1)
         growth = total - state["sent"] if self.pending else total
-        state["peak"] = mx.maximum(state["peak"], norms) if self.pending else norms
         state["sent"] = total
         return self._widen(growth, averaged=False)
 
     def read(self, rows: mx.array) -> tuple[mx.array, mx.array]:
         """The factor that the trainer applied to each token, and whether it did anything else."""
-        norms, sent = self.norms, self.state["sent"]
+        sent = self.state["sent"]
+        peak = sent[:, 3]
         units = mx.array([1.0] + [_FAINT] * (2 + self.ranks))
         factors, fits = [], []
         for averaged in (True, False):
             expected = self._widen(sent, averaged)
-            factor = mx.where(norms == 0, 1.0, rows[:, 0] / expected[:, 0])
+            factor = mx.where(peak == 0, 1.0, rows[:, 3:].sum(axis=1) / expected[:, 3:].sum(axis=1))
             error = mx.abs(rows - factor[:, None] * expected) / units
-            allowed = _TOLERANCE * mx.abs(factor) * self.state["peak"] + 1e-30
+            allowed = _TOLERANCE * mx.abs(factor) * peak + 1e-30
             factors.append(factor)
             fits.append(mx.all(error <= allowed[:, None]))
         return mx.where(fits[0], factors[0], factors[1]), ~(fits[0] | fits[1])
@@ -86,5 +87,5 @@ class Ledger:
             gain = self._gains[self.rank]
             marks = [gain * (rank == self.rank) for rank in range(self.ranks)]
         gains = mx.array([gain] * 3 + [_FAINT * mark for mark in marks])
-        norms = mx.broadcast_to(rows[:, :1], (rows.shape[0], self.ranks))
-        return mx.concatenate([rows, norms], axis=1) * gains
+        peaks = mx.broadcast_to(rows[:, 3:], (rows.shape[0], self.ranks))
+        return mx.concatenate([rows[:, :3], peaks], axis=1) * gains
