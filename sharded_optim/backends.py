@@ -3,7 +3,6 @@
 import faulthandler
 import json
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +11,10 @@ import mlx.core as mx
 
 Group = Any  # `mx.distributed.Group`, or a double from `sharded_optim.testing`
 Scatter = Literal["native", "swap", "ring", "all_sum"]
+
+_NCCL_VARIABLES = {"NCCL_HOST_IP", "NCCL_PORT", "MLX_RANK", "MLX_WORLD_SIZE"}
+# Machines take their own time to start Python, however short `timeout` is.
+_SHORTEST_START = 60
 
 
 class ClusterError(RuntimeError):
@@ -52,22 +55,23 @@ def backend_of(group: Group) -> Backend:
         return double
     if group.size() == 1:
         return Backend("none")
+    found = os.environ.keys()
     marks = {
-        "nccl": mx.cuda.is_available() and "NCCL_HOST_IP" in os.environ,
-        "ring": "MLX_HOSTFILE" in os.environ,
-        "mpi": "OMPI_COMM_WORLD_SIZE" in os.environ,
-        "jaccl": "MLX_JACCL_COORDINATOR" in os.environ,
+        "nccl": mx.cuda.is_available() and found >= _NCCL_VARIABLES,
+        "ring": found >= {"MLX_HOSTFILE", "MLX_RANK"},
+        "mpi": "OMPI_COMM_WORLD_SIZE" in found,
+        "jaccl": bool(found & {"MLX_JACCL_COORDINATOR", "JACCL_COORDINATOR"}),
     }
-    return next((BACKENDS[name] for name, found in marks.items() if found), Backend("unknown"))
+    return next((BACKENDS[name] for name, marked in marks.items() if marked), Backend("unknown"))
 
 
 def launched_ranks() -> int:
     """How many ranks the launcher started, as far as its variables tell."""
     counts = [1]
-    for name in ("MLX_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MLX_RANK"):
+    for name in ("MLX_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MLX_RANK", "JACCL_RANK"):
         if (value := os.environ.get(name, "")).isdigit():
-            counts.append(int(value) + (name == "MLX_RANK"))
-    for name in ("MLX_HOSTFILE", "MLX_IBV_DEVICES"):
+            counts.append(int(value) + name.endswith("RANK"))
+    for name in ("MLX_HOSTFILE", "MLX_IBV_DEVICES", "JACCL_IBV_DEVICES"):
         try:
             counts.append(len(json.loads(Path(os.environ[name]).read_text())))
         except (KeyError, OSError, ValueError, TypeError):
@@ -75,21 +79,32 @@ def launched_ranks() -> int:
     return max(counts)
 
 
-def join(timeout: float) -> Group:
-    """The world group. Refuses to be alone where a launcher started several ranks."""
+def join(timeout: float, group: Group | None = None) -> Group:
+    """`group`, or the world. Refuses to be alone where a launcher started several ranks."""
+    if group is not None and (hasattr(group, "backend") or group.size() > 1):
+        return group
     launched = launched_ranks()
-    if launched > 1:
-        # `init` waits for the other ranks with the GIL held, so only faulthandler can end it.
-        faulthandler.dump_traceback_later(max(timeout, 60), exit=True, file=sys.__stderr__ or 2)
-    try:
-        group: Group = mx.distributed.init()
-    finally:
-        if launched > 1:
-            faulthandler.cancel_dump_traceback_later()
-    if launched > 1 and group.size() == 1:
+    world = _wait_for_all_ranks_to_start(timeout) if launched > 1 else mx.distributed.init()
+    if launched > 1 and world.size() == 1 and not hasattr(world, "backend"):
         raise ClusterError(
             f"The launcher started at least {launched} ranks, but MLX's group has 1, so each "
             "would train alone. Check that the backend given to mlx.launch is available on "
             "every machine (for MPI, set MLX_MPI_LIBNAME), then run sharded_optim.doctor."
         )
-    return group
+    return world if group is None else group
+
+
+def _wait_for_all_ranks_to_start(timeout: float) -> Group:
+    # `init` waits with the GIL held, so only faulthandler can end it. That prints nothing but
+    # the stack, so this function's name is the message.
+    seconds = min(max(timeout, _SHORTEST_START), 1e6)
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        return mx.distributed.init()
+    except RuntimeError as error:
+        raise ClusterError(
+            f"Rank {os.environ.get('MLX_RANK', '?')} cannot join the others: {error} Check that "
+            "every rank started, and that the hostfile's addresses can be reached."
+        ) from error
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -16,40 +17,59 @@ from .workarounds import tracing
 
 # Marks a meeting's message, so that one paired with some other collective is noticed.
 _MAGIC = 0x5A4D4C58
+_BACKEND_ERROR = re.compile(r"\[(ring|jaccl|nccl|mpi)\]", re.IGNORECASE)
 
 
 class Cluster:
     def __init__(self, group: Group | None, timeout: float) -> None:
-        self.comm = comm = Collectives(join(timeout) if group is None else group)
+        self.comm = comm = Collectives(join(timeout, group))
         self.rank, self.size = comm.rank, comm.size
         # A GPU stream can be waited for only by the thread that made it.
         stream = None if comm.backend.on_gpu else comm.stream
         self.watchdog = Watchdog(self.rank, self.size, timeout, stream)
-        if self.size > 1 and not comm.simulated:
-            self.watchdog.start(self)
         # Any rank may set `wants_stop`; all see `stopping` from the same meeting on.
         self.wants_stop = False
         self.stopping = False
         # The end of the chain as it was at the last meeting, until it has been evaluated.
         self.agreed: mx.array | None = None
+        # Why no collective may be run any more.
+        self._broken: str | None = None
 
-    def meet(self, activity: str, schedule: int = 0, error: BaseException | None = None) -> None:
-        """Wait for all ranks. Raise on all if one brings an error or is doing something else."""
+    def meet(
+        self,
+        activity: str,
+        schedule: int = 0,
+        error: BaseException | None = None,
+        binding: bool = False,
+    ) -> None:
+        """Wait for all ranks. Raise on all if one brings an error or is doing something else.
+
+        `binding` says that this rank's state already depends on the collectives to come. If
+        they are refused, evaluating it would pair them with others, so no meeting may follow.
+        """
+        if self._broken:
+            raise ClusterError(
+                f"Rank {self.rank} cannot go on to {activity} after an earlier fault. Start again "
+                f"from the last checkpoint. The fault: {self._broken}"
+            ) from error
         if not tracing():
             self.drain()
         self.watchdog.activity = activity
         mine = [_MAGIC, zlib.crc32(activity.encode()), schedule, error is not None, self.wants_stop]
         rows = self._exchange(np.array(mine, np.uint32))
         if (rows[:, 0] != _MAGIC).any():
-            raise ClusterError(
+            raise self._break(
                 f"Rank {self.rank} is at {activity}, but rank {np.argmax(rows[:, 0] != _MAGIC)} "
                 "is in some other collective, or the link corrupts data. Give every rank the "
                 "same number of batches and the same calls; sharded_optim.doctor tests the link."
             )
         self.stopping = bool(rows[:, 4].any())
         if rows[:, 3].any() or (rows[:, 1:3] != rows[0, 1:3]).any():
-            reports = self._share([activity, error and (str(error) or repr(error))])
-            raise error or _disagreement(reports, rows[:, 2].tolist())
+            failure = None if error is None else str(error) or repr(error)
+            activities, failures, bound = zip(*self._share([activity, failure, binding]))
+            verdict = _disagreement(activities, failures, rows[:, 2].tolist())
+            self._broken = verdict if any(bound) else None
+            raise ClusterError(verdict) if error is None else error
         self.agreed = self.comm.tail
 
     def drain(self) -> None:
@@ -93,7 +113,7 @@ class Cluster:
         try:
             return [json.loads(row.tobytes()) for row in rows]
         except ValueError:
-            raise ClusterError(
+            raise self._break(
                 f"Rank {self.rank} received a corrupt all_gather from the "
                 f"{self.comm.backend.name} backend. Try another backend or MLX release."
             ) from None
@@ -101,39 +121,47 @@ class Cluster:
     def _exchange(self, row: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return row[None]
-        with self.watchdog.waiting("at the meeting for"), self._named_loss():
+        watched = contextlib.nullcontext() if self.comm.simulated else self.watchdog.meeting()
+        with watched, self._named_loss():
             rows = self.comm.exchange(mx.array(row))
             mx.eval(rows)
         return np.array(rows)
+
+    def _break(self, reason: str) -> ClusterError:
+        self._broken = reason
+        return ClusterError(reason)
 
     @contextlib.contextmanager
     def _named_loss(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if isinstance(error, ClusterError) or self.size == 1:
+            if not _BACKEND_ERROR.match(str(error)):
                 raise
-            raise ClusterError(
-                f"Rank {self.rank} lost another rank at {self.watchdog.activity} ({error}). That "
-                "rank crashed, was killed or finished early: see its output."
+            raise self._break(
+                f"Rank {self.rank} lost {self.watchdog.peers} at {self.watchdog.activity} "
+                f"({error}). That rank crashed, was killed or finished early: see its output."
             ) from error
 
 
-def _disagreement(reports: list[Any], schedules: list[int]) -> ClusterError:
-    for rank, (activity, failure) in enumerate(reports):
+def _disagreement(
+    activities: Sequence[str], failures: Sequence[str | None], schedules: Sequence[int]
+) -> str:
+    for rank, failure in enumerate(failures):
         if failure:
-            return ClusterError(f"Rank {rank} failed at {activity}: {failure}")
-    first = reports[0][0]
-    for rank, (activity, _) in enumerate(reports):
-        if activity != first:
-            return ClusterError(
-                f"The ranks are doing different things: rank 0 is at {first}, rank {rank} at "
-                f"{activity}. Give every rank the same number of batches and the same calls. "
+            return f"Rank {rank} failed at {activities[rank]}: {failure}"
+    for rank, activity in enumerate(activities):
+        if activity != activities[0]:
+            return (
+                f"The ranks are doing different things: rank 0 is at {activities[0]}, rank {rank} "
+                f"at {activity}. Give every rank the same number of batches and the same calls. "
                 "To use the model on one rank, do so inside `with optimizer.gathered():`."
             )
-    rank = next(rank for rank, schedule in enumerate(schedules) if schedule != schedules[0])
-    return ClusterError(
-        f"Ranks 0 and {rank} would gather different units in {first}. Every rank must call the "
-        "same units in the same order: name units that hold all the branches, with `units=`, "
-        "or use stage=1."
-    )
+    for rank, schedule in enumerate(schedules):
+        if schedule != schedules[0]:
+            return (
+                f"Ranks 0 and {rank} would gather different units in {activities[0]}. Every rank "
+                "must call the same units in the same order: name units that hold all the "
+                "branches, with `units=`, or use stage=1."
+            )
+    return f"The meeting for {activities[0]} got a corrupt all_gather. Run sharded_optim.doctor."

@@ -11,6 +11,7 @@ from .status import Status
 from .workarounds import listening_tuple, value_of
 
 STEP = "a training step"
+UPDATE = "an update"
 
 
 class Pulse:
@@ -59,7 +60,7 @@ class Pulse:
             self.before_next.pop()()
         self.cluster.watchdog.step += activity == STEP
         try:
-            self.cluster.meet(activity, schedule)
+            self.cluster.meet(activity, schedule, binding=activity in (STEP, UPDATE))
         except ClusterError:
             # What was refused must not run behind some later collective, such as a save's.
             self.state["link"] = self.comm.tail = mx.array(0)

@@ -11,16 +11,17 @@ from .backends import ClusterError
 from .cluster import Cluster
 
 # Metal kills a process whose GPU waits about five seconds.
-_RISKY_SECONDS = 3.0
+RISKY_SECONDS = 3.0
 _PROBE_BYTES = 2**20
-# Equal lengths would hide nothing here: a swap of two messages shows in their values. The
-# long one makes the ring backend split a message over its sockets.
+# Equal lengths make a swap of two messages show in their values, and not as a hang. The long
+# one makes the ring backend split a message over its sockets.
 _LENGTHS = (5, 5, 140_003, 5)
 
 
 def check_collectives(cluster: Cluster) -> None:
     """Raise on every rank if a collective is wrong. Fall back if only the fast one is."""
     comm = cluster.comm
+    cluster.agree("the self-test", {"the backend": comm.backend.name})
     wrong = _first_wrong(cluster)
     if wrong and comm.scatter != "all_sum":
         fast, comm.scatter = comm.scatter, "all_sum"
@@ -39,10 +40,11 @@ def check_collectives(cluster: Cluster) -> None:
         )
 
 
-def _values(rank: int, message: int, length: int, dtype: mx.Dtype) -> np.ndarray:
+def _values(rank: int, part: int, message: int, length: int, dtype: mx.Dtype) -> np.ndarray:
     """Whole numbers that depend on rank, message and position, and sum exactly."""
     limit = 4 if dtype.size == 2 else 2**16
-    return np.random.default_rng([rank, message]).integers(limit, size=length).astype(np.float32)
+    generator = np.random.default_rng([rank, part, message])
+    return generator.integers(limit, size=length).astype(np.float32)
 
 
 def _first_wrong(cluster: Cluster) -> str | None:
@@ -51,20 +53,19 @@ def _first_wrong(cluster: Cluster) -> str | None:
     cases = [(length, mx.float32) for length in _LENGTHS] + [(64, mx.bfloat16), (64, mx.float16)]
     checks = []
     for message, (length, dtype) in enumerate(cases):
-        inputs = np.stack([_values(r, message, length * size, dtype) for r in range(size)])
-        mine = mx.array(inputs[rank]).astype(dtype)
-        own = slice(rank * length, (rank + 1) * length)
+        parts = [_values(rank, part, message, length, dtype) for part in range(size)]
+        mine = mx.array(np.concatenate(parts)).astype(dtype)
+        firsts = np.concatenate([_values(r, 0, message, length, dtype) for r in range(size)])
+        total = np.sum([_values(r, rank, message, length, dtype) for r in range(size)], axis=0)
         checks += [
-            ("all_gather", comm.gather(mine[:length], "test"), inputs[:, :length].reshape(-1)),
-            ("reduce-scatter", comm.reduce_scatter(mine, "test"), inputs.sum(0)[own]),
+            ("all_gather", comm.gather(mine[:length], "test"), firsts),
+            ("reduce-scatter", comm.reduce_scatter(mine, "test"), total),
         ]
     comm.schedule = 0
     # Ranks ask for the results in different orders. Only the chain keeps them in step.
     mx.eval([got for _, got, _ in checks][:: -1 if rank % 2 else 1])
-    expected = _values(0, 0, 37, mx.float32)
-    checks.append(("all_sum", comm.broadcast(mx.array(_values(rank, 0, 37, mx.float32))), expected))
-    for _, got, _ in checks:
-        mx.eval(got)
+    rows = [_values(r, 0, len(cases), 37, mx.float32) for r in range(size)]
+    checks.append(("all_sum", comm.broadcast(mx.array(rows[rank])), rows[0]))
     names = [n for n, got, want in checks if not np.array_equal(got.astype(mx.float32), want)]
     reports = cluster.share("the self-test", names)
     failures = (f"{n[0]} gave wrong values on rank {r}" for r, n in enumerate(reports) if n)
@@ -95,7 +96,7 @@ def warn_about_metal(cluster: Cluster, name: str, nbytes: int) -> None:
     if cluster.comm.simulated or nbytes < 8 * _PROBE_BYTES:
         return
     seconds = measure_link(cluster, _PROBE_BYTES) * nbytes / (cluster.size * _PROBE_BYTES)
-    if seconds > _RISKY_SECONDS and cluster.rank == 0:
+    if seconds > RISKY_SECONDS and cluster.rank == 0:
         warnings.warn(
             f"On this link, gathering {name} ({nbytes / 1e6:.0f} MB) takes about {seconds:.1f} s, "
             "and Metal kills a process whose GPU waits about five. Use a faster link, smaller "
