@@ -1,16 +1,23 @@
 """The whole training state on disk, whatever the ranks and stage. See docs/checkpoints.md."""
 
+import errno
 import hashlib
-import json
+import operator
+import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from . import manifest
 from .layout import Layout, Piece, Sharded, Tensor
+from .manifest import CheckpointError as CheckpointError
+from .manifest import damaged, open_part
 from .moments import Moments, state_places
 from .plan import Bucket
 from .progress import track
@@ -18,64 +25,19 @@ from .status import Status
 from .store import Store
 from .tensorfile import Entry, header_of, partial_of, publish, write, write_text, writing
 
-FORMAT = "sharded-optim checkpoint"
-VERSION = 1
-MANIFEST = "checkpoint.json"
-# The limit on the manifest and on the tensor file's header. A 70B model's are under 1 MB.
-MAX_JSON_BYTES = 2**26
 _READ_BYTES = 2**24
 _SAVING, _LOADING = "saving a checkpoint", "loading a checkpoint"
-
-Place = tuple[str, mx.array, Callable[[mx.array], None]]
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, or is not for this model and optimizer. Nothing was changed."""
+_STATUS = ("grad_norm", "skipped", "skipped_in_a_row")
+# Only some stages and dtypes scale the loss, so these pass only between two runs that both do.
+_SCALING = ("loss_scale", "good_in_a_row")
 
 
-def _digest(manifest: dict[str, Any]) -> str:
-    rest = {key: value for key, value in manifest.items() if key != "manifest_sha256"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+@dataclass(frozen=True)
+class _Part:
+    """Tensors that share a layout, and how this rank takes in new shards of them."""
 
-
-def _parse(path: Path, text: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text) if len(text) <= MAX_JSON_BYTES else None
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise _damaged(path, f"it does not hold a JSON object of at most {MAX_JSON_BYTES} bytes")
-    return value
-
-
-def _damaged(path: Path, how: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {how}. Load another checkpoint.")
-
-
-def _open(path: Path) -> BinaryIO:
-    try:
-        return open(path, "rb")
-    except OSError as error:
-        raise CheckpointError(
-            f"Rank 0 cannot read {path}: {error.strerror}. Give the folder of a whole checkpoint."
-        ) from None
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    with _open(path) as file:
-        manifest = _parse(path, file.read(MAX_JSON_BYTES + 1))
-    version = manifest.get("version")
-    if manifest.get("format") != FORMAT or type(version) is not int:
-        raise _damaged(path, f"it is not a {FORMAT}")
-    if version > VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade sharded-optim."
-        )
-    if manifest.get("manifest_sha256") != _digest(manifest):
-        raise _damaged(path, "its checksum does not match")
-    return manifest
+    entries: list[Entry]
+    take: Callable[[list[mx.array]], None] = lambda shards: None
 
 
 class Checkpoints:
@@ -84,95 +46,88 @@ class Checkpoints:
         self.cluster, self.comm = store.cluster, store.comm
 
     def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in self._entries())
+        return sum(entry.nbytes for entry in _entries(self._parts()))
 
     def save(self, folder: Path, extra: Any) -> None:
         cluster, mine = self.cluster, self.cluster.rank == 0
-        with cluster.together(_SAVING):
-            json.dumps(extra)
-            exists = mine and folder.is_dir()
-            scratch = partial_of(folder / "next" if exists else folder)
+        with cluster.together(_SAVING), writing(folder):
+            # Over an earlier checkpoint, the manifest's rename is the moment of change.
+            in_place = mine and folder.is_dir()
+            scratch = partial_of(folder / "next" if in_place else folder)
             if mine:
+                manifest.text_of({"extra": extra})
+                if folder.exists() and not in_place:
+                    raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
                 shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir(parents=True)
         try:
-            digest = write(cluster, [scratch / "state"], self._entries(), _SAVING)
+            digest = write(cluster, [scratch / "state"], _entries(self._parts()), _SAVING)
             with cluster.together(_SAVING), writing(folder):
                 if mine:
-                    self._finish(scratch, folder, exists, digest, extra)
+                    self._seal(scratch / "state", folder if in_place else scratch, digest, extra)
+                    if not in_place:
+                        publish(scratch, folder)
         finally:
             if mine:
                 shutil.rmtree(scratch, ignore_errors=True)
 
     def load(self, folder: Path) -> Any:
         """Verify everything, then replace the state a piece at a time. Returns what `save` took."""
-        cluster, entries = self.cluster, self._entries()
-        manifest = self._on_rank_zero(lambda: read_manifest(folder))
-        path = folder / Path(manifest["tensors"]["file"]).name
-        self._check_identity(folder / MANIFEST, manifest)
-        self._verify(path, manifest["tensors"])
-        start, header = self._on_rank_zero(lambda: _read_header(path))
-        _check_tensors(path, header, header_of(entries))
-        offsets = {e.tensor: start + header[e.name]["data_offsets"][0] for e in entries}
-        sources = list({id(entry.source): entry.source for entry in entries}.values())
-        buckets = {id(bucket.layout): bucket for bucket in self.store.plan.buckets}
-        setters = {name: setter for name, _, setter in self._whole_places()}
-        dtypes = {id(entry.source): entry.dtype for entry in entries}
-        del entries
-        for _ in track("load", range(len(sources))):
-            source = sources.pop(0)
-            bucket = buckets.get(id(source.layout))
-            for index, piece in enumerate(source.layout.pieces):
-                with cluster.together(_LOADING):
-                    raw = np.zeros(piece.size * dtypes[id(source)].size, np.uint8)
-                    if cluster.rank == 0:
-                        _read_piece(path, piece, offsets, raw)
-                flat = self.comm.broadcast(mx.array(raw)).view(dtypes[id(source)])
-                source.shards[index] = piece.shard_of(flat, cluster.rank % piece.ranks)
-                mx.eval(source.shards[index])
-                del flat, raw
-            if bucket:
-                self.store.assign(bucket, source.shards)
-                mx.eval(self.comm.tail, self.store.kept.get(bucket), [*bucket.weights().values()])
-                self.comm.schedule = 0
-            elif (tensor := source.layout.tensors[0]).name in setters:
-                value = source.layout.unpack(source.shards)[tensor]
-                mx.eval(value)
-                setters[tensor.name](value)
+        fields = self._on_rank_zero(partial(manifest.read, folder / manifest.NAME))
+        path = folder / fields["tensors"]["file"]
+        self._check_identity(folder / manifest.NAME, fields)
+        self._verify(path, fields["tensors"])
+        header = self._on_rank_zero(partial(_read_header, path))
+        parts = self._parts(scaling=f"status/{_SCALING[0]}" in header)
+        if not self.status.scales_loss:
+            header = {k: v for k, v in header.items() if k.removeprefix("status/") not in _SCALING}
+        _check_tensors(path, header, header_of(_entries(parts)))
+        for _ in track("load", range(len(parts))):
+            # A part refers to the state that it replaces, so none outlives its turn.
+            self._load_part(parts.pop(0), path, header)
         self.status.reported = self.status.state["skipped"].item()
-        return manifest["extra"]
+        return fields["extra"]
 
-    def _whole_places(self) -> Iterator[Place]:
-        """The small arrays that every rank holds whole. Rank 0's are saved."""
+    def _parts(self, scaling: bool = True) -> list[_Part]:
+        """All that a checkpoint holds."""
+        buckets = self.store.plan.buckets
+        # Frozen vectors, among them statistics that a forward pass changes.
+        buffers = [b for b in buckets if not b.rule and len(b.params[0].shape) < 2]
+        parts = [self._bucket("master", b) for b in buckets if b.rule]
+        parts += [self._bucket("buffer", b) for b in buffers if b.proxied]
+        parts += [
+            _whole(f"buffer/{p.name}", p.read().astype(p.dtype), p.write)
+            for b in buffers
+            for p in b.params
+            if not b.proxied
+        ]
+        parts += [
+            _Part([Entry(f"state/{t.name}", t, t.dtype, sharded) for t in sharded.layout.tensors])
+            for sharded in self.moments
+        ]
+        parts += self._unsharded_state()
+        state = self.status.state
+        for key in _STATUS + (_SCALING if scaling and self.status.scales_loss else ()):
+            parts.append(_whole(f"status/{key}", state[key], partial(operator.setitem, state, key)))
+        return parts
+
+    def _bucket(self, kind: str, bucket: Bucket) -> _Part:
+        def take(shards: list[mx.array]) -> None:
+            self.store.assign(bucket, shards)
+            mx.eval(self.comm.tail, self.store.kept.get(bucket), [*bucket.weights().values()])
+            self.comm.schedule = 0
+
+        source, dtype = Sharded(bucket.layout, self.store.masters(bucket)), bucket.master_dtype
+        return _Part([Entry(f"{kind}/{p.name}", p, dtype, source) for p in bucket.params], take)
+
+    def _unsharded_state(self) -> Iterator[_Part]:
+        params = {param.name for param in self.store.plan.params}
         for index, optimizer in enumerate(self.moments.optimizers):
-            for name, container, key, value in state_places(optimizer):
-                yield f"optimizer/{index}/{name}", value, _setter(container, key)
-        for key in ("grad_norm", "loss_scale", "good_in_a_row", "skipped", "skipped_in_a_row"):
-            yield f"status/{key}", self.status.state[key], _setter(self.status.state, key)
-
-    def _buffers(self) -> list[Bucket]:
-        """Frozen vectors, among them statistics that a forward pass changes."""
-        return [b for b in self.store.plan.buckets if not b.rule and len(b.params[0].shape) < 2]
-
-    def _entries(self) -> list[Entry]:
-        entries = []
-        for bucket in self.store.plan.trainable:
-            masters = Sharded(bucket.layout, self.store.masters(bucket))
-            entries += [
-                Entry(f"master/{p.name}", p, bucket.master_dtype, masters) for p in bucket.params
-            ]
-        for bucket in self._buffers():
-            source = Sharded(bucket.layout, self.store.masters(bucket))
-            entries += [Entry(f"buffer/{p.name}", p, p.dtype, source) for p in bucket.params]
-        for sharded in self.moments:
-            entries += [
-                Entry(f"state/{t.name}", t, t.dtype, sharded) for t in sharded.layout.tensors
-            ]
-        for name, value, _ in self._whole_places():
-            tensor = Tensor(name, tuple(value.shape), value.dtype)
-            layout = Layout([tensor], 1)
-            source = Sharded(layout, layout.pack({tensor: value}, value.dtype))
-            entries.append(Entry(name, tensor, value.dtype, source))
-        return entries
+            for path, container, key, value in state_places(optimizer):
+                # A parameter's state has one name, whether or not we can shard it.
+                owner = path.rpartition(".")[0]
+                name = f"state/{owner}/{key}" if owner in params else f"optimizer/{index}/{path}"
+                yield _whole(name, value, partial(operator.setitem, container, key))
 
     def _identity(self) -> dict[str, dict[str, Any]]:
         plan = self.store.plan
@@ -186,19 +141,13 @@ class Checkpoints:
             },
         }
 
-    def _finish(self, scratch: Path, folder: Path, exists: bool, digest: str, extra: Any) -> None:
+    def _seal(self, state: Path, home: Path, digest: str, extra: Any) -> None:
         name = f"state-{digest[:12]}.safetensors"
-        tensors = {"file": name, "bytes": (scratch / "state").stat().st_size, "sha256": digest}
-        manifest = {"format": FORMAT, "version": VERSION, "tensors": tensors}
-        manifest = json.loads(json.dumps(manifest | self._identity() | {"extra": extra}))
-        manifest["manifest_sha256"] = _digest(manifest)
-        # Over an earlier checkpoint, the manifest's rename is the moment of change.
-        home = folder if exists else scratch
-        publish(scratch / "state", home / name)
-        write_text(home / MANIFEST, json.dumps(manifest, indent=1) + "\n")
-        if not exists:
-            publish(scratch, folder)
-        for old in folder.glob(f"state-{'[0-9a-f]' * 12}.safetensors"):
+        tensors = {"file": name, "bytes": state.stat().st_size, "sha256": digest}
+        text = manifest.text_of({"tensors": tensors} | self._identity() | {"extra": extra})
+        publish(state, home / name)
+        write_text(home / manifest.NAME, text)
+        for old in home.glob(f"state-{'[0-9a-f]' * 12}.safetensors"):
             if old.name != name:
                 old.unlink()
 
@@ -208,40 +157,67 @@ class Checkpoints:
         if self.cluster.rank == 0:
             try:
                 value = read()
-            except (CheckpointError, OSError) as error:
+            except CheckpointError as error:
                 failure = str(error)
         value, failure = self.cluster.share(_LOADING, [value, failure])[0]
         if failure:
             raise CheckpointError(failure)
         return value
 
-    def _check_identity(self, path: Path, manifest: dict[str, Any]) -> None:
-        kinds = {"optimizers": "optimizer", "frozen_crc32": "checksum of the frozen weight"}
+    def _check_identity(self, path: Path, fields: dict[str, Any]) -> None:
+        kinds = {"optimizers": "the optimizer of", "frozen_crc32": "the checksum of the frozen"}
         for table, ours in self._identity().items():
-            for name in ours | manifest[table]:
-                there, here = manifest[table].get(name, "none"), ours.get(name, "none")
+            for name in ours | fields[table]:
+                there, here = fields[table].get(name, "none"), ours.get(name, "none")
                 if there != here:
-                    raise _foreign(path, f"the {kinds[table]} for {name}", there, here)
+                    raise _foreign(path, f"{kinds[table]} {name}", there, here)
 
     def _verify(self, path: Path, expected: dict[str, Any]) -> None:
         digest = hashlib.sha256()
 
         def check(offset: int) -> None:
-            with _open(path) as file:
-                if (size := file.seek(0, 2)) != expected["bytes"]:
-                    raise _damaged(path, f"it has {size} bytes, not {expected['bytes']}")
+            with open_part(path) as file:
+                if (size := file.seek(0, os.SEEK_END)) != expected["bytes"]:
+                    raise damaged(path, f"it has {size} bytes, not {expected['bytes']}")
                 file.seek(offset)
                 digest.update(file.read(_READ_BYTES))
             if offset + _READ_BYTES >= size and digest.hexdigest() != expected["sha256"]:
-                raise _damaged(path, "its checksum does not match")
+                raise damaged(path, "its checksum does not match")
 
-        # In parts, so that the other ranks see progress.
-        for offset in range(0, expected["bytes"], _READ_BYTES):
-            self._on_rank_zero(lambda: check(offset))  # noqa: B023
+        # A little at a time, so that the other ranks see progress.
+        for offset in track("check", range(0, expected["bytes"], _READ_BYTES)):
+            self._on_rank_zero(partial(check, offset))
+
+    def _load_part(self, part: _Part, path: Path, header: dict[str, Any]) -> None:
+        source, dtype = part.entries[0].source, part.entries[0].dtype
+        starts = {entry.tensor: header[entry.name]["start"] for entry in part.entries}
+        for index, piece in enumerate(source.layout.pieces):
+            flat = mx.zeros(piece.size * dtype.size, mx.uint8)
+            with self.cluster.together(_LOADING):
+                if self.cluster.rank == 0:
+                    flat = _read_piece(path, piece, starts, dtype.size)
+            flat = self.comm.broadcast(flat).view(dtype)
+            source.shards[index] = flat = piece.shard_of(flat, self.cluster.rank % piece.ranks)
+            mx.eval(flat)
+        part.take(source.shards)
 
 
-def _setter(container: Any, key: Any) -> Callable[[mx.array], None]:
-    return lambda value: container.__setitem__(key, value)
+def _entries(parts: Sequence[_Part]) -> list[Entry]:
+    return [entry for part in parts for entry in part.entries]
+
+
+def _whole(name: str, value: mx.array, put: Callable[[mx.array], None]) -> _Part:
+    """An array that every rank holds whole. Rank 0's is saved."""
+    tensor = Tensor(name, tuple(value.shape), value.dtype)
+    layout = Layout([tensor], 1)
+
+    def take(shards: list[mx.array]) -> None:
+        new = layout.unpack(shards)[tensor]
+        mx.eval(new)
+        put(new)
+
+    source = Sharded(layout, layout.pack({tensor: value}, tensor.dtype))
+    return _Part([Entry(name, tensor, tensor.dtype, source)], take)
 
 
 def _foreign(path: Path, what: str, there: object, here: object) -> CheckpointError:
@@ -251,12 +227,20 @@ def _foreign(path: Path, what: str, there: object, here: object) -> CheckpointEr
     )
 
 
-def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
-    with _open(path) as file:
-        length = min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES + 1)
-        header = _parse(path, file.read(length))
+def _read_header(path: Path) -> dict[str, Any]:
+    """Each tensor's dtype, shape, `start` in the file and `nbytes`."""
+    with open_part(path) as file:
+        length = min(int.from_bytes(file.read(8), "little"), manifest.MAX_JSON_BYTES + 1)
+        header = manifest.parse(path, file.read(length))
+        room = file.seek(0, os.SEEK_END) - 8 - length
     header.pop("__metadata__", None)
-    return 8 + length, header
+    for name, tensor in header.items():
+        match tensor:
+            case {"dtype": _, "shape": _, "data_offsets": [int(a), int(b)]} if 0 <= a <= b <= room:
+                tensor.update(start=8 + length + a, nbytes=b - a)
+            case _:
+                raise damaged(path, f"its header does not say where {name} is")
+    return header
 
 
 def _check_tensors(path: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
@@ -267,12 +251,18 @@ def _check_tensors(path: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> 
         )
         if there != here:
             raise _foreign(path, name, there, here)
+        first, last = ours[name]["data_offsets"]
+        if theirs[name]["nbytes"] != last - first:
+            raise damaged(path, f"{name} has {theirs[name]['nbytes']} bytes, not {last - first}")
 
 
-def _read_piece(path: Path, piece: Piece, offsets: dict[Tensor, int], raw: np.ndarray) -> None:
-    width = raw.size // piece.size
-    with _open(path) as file:
+def _read_piece(path: Path, piece: Piece, starts: dict[Tensor, int], width: int) -> mx.array:
+    raw = np.zeros(piece.size * width, np.uint8)
+    # Some state has changed by now, so a failure here must not pass for a CheckpointError.
+    with open(path, "rb") as file:
         for segment in piece.segments:
-            file.seek(offsets[segment.tensor] + segment.start * width)
-            data = np.frombuffer(file.read(segment.size * width), np.uint8)
-            raw[segment.offset * width : segment.end * width] = data
+            file.seek(starts[segment.tensor] + segment.start * width)
+            room = raw[segment.offset * width : segment.end * width]
+            if file.readinto(room.data) != room.size:
+                raise OSError(f"{path} was cut short while it was being loaded.")
+    return mx.array(raw)

@@ -1,9 +1,11 @@
-"""Safetensors files written and read a piece at a time, by rank 0, for all ranks.
+"""Safetensors files written a piece at a time, by rank 0, for all ranks.
 
 The `safetensors` package and MLX both need every tensor in memory at once.
 """
 
 import contextlib
+import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -57,9 +59,7 @@ def header_of(entries: Sequence[Entry]) -> dict[str, Any]:
 
 def sync(descriptor: int) -> None:
     os.fsync(descriptor)
-    with contextlib.suppress(ImportError, AttributeError, OSError):
-        import fcntl
-
+    with contextlib.suppress(AttributeError, OSError):
         # On macOS, fsync stops at the drive's cache.
         fcntl.fcntl(descriptor, getattr(fcntl, "F_FULLFSYNC"))  # noqa: B009
 
@@ -70,6 +70,9 @@ def publish(partial: Path, path: Path) -> None:
     descriptor = os.open(path.parent, os.O_RDONLY)
     try:
         sync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some shares cannot sync a folder.
+            raise
     finally:
         os.close(descriptor)
 
@@ -79,32 +82,51 @@ def partial_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
+class _WriteError(OSError):
+    """Names its file already."""
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write into one that names the file and the fix."""
     try:
         yield
+    except _WriteError:
+        raise
     except OSError as error:
-        raise OSError(
+        raise _WriteError(
             error.errno,
             f"Rank 0 cannot write {path}: {error.strerror or error}. Free some space, or choose "
             "a folder that it can write to",
         ) from error
 
 
+def check_not_folder(path: Path) -> None:
+    """The rename would find this out, but only after the whole file was written."""
+    with writing(path):
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+
+
 def write_text(path: Path, text: str) -> None:
     """This rank alone: write a small file atomically."""
     with writing(path):
-        with open(partial_of(path), "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            sync(file.fileno())
-        publish(partial_of(path), path)
+        try:
+            with open(partial_of(path), "w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                sync(file.fileno())
+            publish(partial_of(path), path)
+        finally:
+            partial_of(path).unlink(missing_ok=True)
 
 
-def write(cluster: Cluster, paths: Sequence[Path], entries: Sequence[Entry], what: str) -> str:
-    """All ranks: stream `entries` into each of `paths`, atomically. Returns rank 0's SHA-256."""
-    paths = paths if cluster.rank == 0 else []
+def write(cluster: Cluster, paths: Sequence[Path], entries: list[Entry], what: str) -> str:
+    """All ranks: stream `entries` into each of `paths`, atomically. Returns rank 0's SHA-256.
+
+    It empties `entries` as it goes, so that shards computed for this file do not pile up.
+    """
+    paths = list(dict.fromkeys(paths)) if cluster.rank == 0 else []
     files: list[BinaryIO] = []
     digest, unsynced = hashlib.sha256(), 0
 
@@ -124,6 +146,7 @@ def write(cluster: Cluster, paths: Sequence[Path], entries: Sequence[Entry], wha
     try:
         with cluster.together(what):
             for path in paths:
+                check_not_folder(path)
                 with writing(path):
                     path.parent.mkdir(parents=True, exist_ok=True)
                     files.append(open(partial_of(path), "wb"))  # noqa: SIM115
@@ -143,15 +166,18 @@ def write(cluster: Cluster, paths: Sequence[Path], entries: Sequence[Entry], wha
     finally:
         for path, file in zip(paths, files):
             with contextlib.suppress(OSError):
-                partial_of(path).unlink(missing_ok=True)
-                file.close()
+                try:
+                    file.close()
+                finally:
+                    partial_of(path).unlink(missing_ok=True)
     return digest.hexdigest()
 
 
-def _gathered(cluster: Cluster, entries: Sequence[Entry]) -> Iterator[list[mx.array]]:
+def _gathered(cluster: Cluster, entries: list[Entry]) -> Iterator[list[mx.array]]:
     """The file's data in order, as much at a time as one gathered piece holds."""
     comm, chunks, current = cluster.comm, list[mx.array](), None
-    for entry in track("save", entries):
+    for _ in track("save", range(len(entries))):
+        entry = entries.pop(0)
         layout = entry.source.layout
         for index, segment in layout.places[entry.tensor]:
             if current != (layout, index):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,17 @@ class Metrics(TrainingCallback):
     """Passes each report on to `wrapped`, with iterations counted from the run's true start."""
 
     def __init__(
-        self, optimizer: ShardedOptimizer, folder: Path, done: int, wrapped: TrainingCallback | None
+        self,
+        optimizer: ShardedOptimizer,
+        folder: Path,
+        done: int,
+        wrapped: TrainingCallback | None,
+        after_validation: Callable[[], None],
     ) -> None:
         self.optimizer, self.cluster = optimizer, optimizer._sharding.cluster
         self.path, self.done, self.wrapped = folder / "metrics.jsonl", done, wrapped
-        with self.cluster.together(_REPORTING):
+        self.after_validation = after_validation
+        with self.cluster.together(_REPORTING), writing(self.path):
             if self.cluster.rank == 0:
                 text = self.path.read_text(errors="replace") if self.path.exists() else ""
                 lines = text.splitlines(keepends=True)
@@ -58,3 +65,4 @@ class Metrics(TrainingCallback):
         if self.wrapped:
             iteration = val_info["iteration"] + self.done
             self.wrapped.on_val_loss_report(val_info | {"iteration": iteration})
+        self.after_validation()

@@ -10,9 +10,10 @@ from typing import Any
 from sharded_lm import display
 from sharded_optim import CheckpointError, ShardedOptimizer
 from sharded_optim.memory import size_text
-from sharded_optim.tensorfile import partial_of, publish, writing
+from sharded_optim.tensorfile import check_not_folder, partial_of, publish, writing
 
 _PREPARING = "preparing the output folder"
+_PARTIAL_WEIGHTS = ".[0-9]*_adapters.safetensors.partial"
 
 
 def check_writable(folder: Path) -> None:
@@ -39,22 +40,27 @@ class Output:
         self.folder = self.weights.parent
         self.checkpoints = self.folder / "checkpoints"
 
-    def check(self) -> None:
-        """Fail before the first step if the first save could not be written."""
-        with self.cluster.together(_PREPARING):
+    def prepare(self) -> None:
+        """Clear away what a killed save left, and fail now if the next could not be written."""
+        with self.cluster.together(_PREPARING), writing(self.folder):
             if self.cluster.rank:
                 return
             check_writable(self.folder)
-            for partial in [*self.folder.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
-                shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
-            weights = sum(entry.nbytes for entry in self.sharding.weight_entries())
-            needed = 2 * weights + (self.sharding.checkpoints.nbytes() if self.keep else 0)
-            if (free := shutil.disk_usage(self.folder).free) < needed:
-                raise OSError(
-                    errno.ENOSPC,
-                    f"A save takes {size_text(needed)}, and {self.folder} has {size_text(free)} "
-                    "free. Free some space, choose another folder, or turn checkpoints off",
-                )
+            if self.keep:
+                check_writable(self.checkpoints)
+            check_not_folder(self.weights)
+            for file in [partial_of(self.weights), *self.folder.glob(_PARTIAL_WEIGHTS)]:
+                file.unlink(missing_ok=True)
+            for folder in self.checkpoints.glob(".[0-9]*.partial"):
+                shutil.rmtree(folder)
+            if lack := self._lack(saves=1):
+                raise OSError(errno.ENOSPC, f"a save takes {lack}")
+
+    def forecast(self, saves: int) -> None:
+        """Only a warning, because the user may free space while the run goes on."""
+        with self.cluster.together(_PREPARING):
+            if self.cluster.rank == 0 and (lack := self._lack(saves)):
+                display.say("note", f"in {self.folder}, this run's saves will take {lack}")
 
     def start_afresh(self) -> None:
         with self.cluster.together(_PREPARING), writing(self.checkpoints):
@@ -80,7 +86,7 @@ class Output:
                     aside = _set_aside(bad, "unusable")
                     display.say("note", f"{why} Moved it to {aside.name}.")
                     display.say("note", f"falling back to the older checkpoint {folder.name}")
-            return extra or {}
+            return {} if extra is None else extra
         if failures:
             raise failures[0][1]
         return None
@@ -100,6 +106,16 @@ class Output:
                 shutil.rmtree(partial_of(old))
         display.say("save", f"checkpoints/{folder.name}")
 
+    def _lack(self, saves: int) -> str | None:
+        weights = sum(entry.nbytes for entry in self.sharding.weight_entries())
+        state = self.sharding.checkpoints.nbytes() if self.keep else 0
+        # One more than are kept, because the oldest goes only once the newest is whole.
+        more = min(saves, max(1, self.keep + 1 - len(self._saved())))
+        needed, free = (saves + 1) * weights + more * state, shutil.disk_usage(self.folder).free
+        return f"{size_text(needed)}, and {size_text(free)} is free" if needed > free else None
+
     def _saved(self) -> list[Path]:
-        found = (path for path in self.checkpoints.glob("*") if path.name.isdigit())
+        found = (
+            path for path in self.checkpoints.glob("*") if path.name.isdecimal() and path.is_dir()
+        )
         return sorted(found, key=lambda path: int(path.name))

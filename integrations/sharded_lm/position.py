@@ -32,15 +32,19 @@ class Position:
         self._shape = {
             "batch_size": args.batch_size,
             "grad_accumulation_steps": args.grad_accumulation_steps,
-            "training rows": len(train_set) if hasattr(train_set, "__len__") else None,
+            "train_rows": len(train_set) if hasattr(train_set, "__len__") else None,
+            "steps_per_eval": args.steps_per_eval if valid_set else None,
         }
 
-    def stepped(self, iteration: int, updated: bool) -> None:
+    def updated(self, iteration: int) -> None:
+        self.iteration, self._key = iteration, value_of(random_key())
+
+    def validated(self) -> None:
+        """Undo the draws of a validation that an uninterrupted run would not have made."""
         if self._before_validation:
             np.random.set_state(self._before_validation)
+            set_random_key(self._key)
             self._before_validation = None
-        if updated:
-            self.iteration, self._key = iteration, value_of(random_key())
 
     def export(self) -> dict[str, Any]:
         """All ranks: what a checkpoint must hold."""
@@ -51,7 +55,7 @@ class Position:
         mine = saved["random"][self.cluster.rank % len(saved["random"])]
         self.iteration, self._key, self._numpy = saved["iteration"], mine["mlx"], mine["numpy"]
         for name, now in self._shape.items():
-            if (then := saved["data"][name]) != now:
+            if (then := saved["data"].get(name, now)) != now:
                 display.say("note", f"{name} was {then} and is {now}, so the data's order changes")
 
     def batches(self, iterate_batches: Batches, **keywords: Any) -> Iterator[Any]:
@@ -72,7 +76,7 @@ class Position:
         set_random_key(self._key)
         for batch in islice(batches, 1):
             # The trainer validates before its first step, where an uninterrupted run would not.
-            if not self._validates(self.iteration + 1):
+            if self.valid_set and not self._validates(self.iteration + 1):
                 self._before_validation = _numpy_state()
             yield batch
         yield from batches

@@ -40,7 +40,7 @@ def stopping_gently(cluster: Cluster) -> Iterator[None]:
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)
         signal.set_wakeup_fd(pipe_before)
         os.close(writer)
         thread.join()

@@ -95,7 +95,8 @@ def run(
     with display.showing_progress(), stopping_gently(cluster):
         job.begin(resume)
         on_start()
-        metrics = Metrics(optimizer, job.output.folder, job.done, stock["training_callback"])
+        callback = stock["training_callback"]
+        metrics = Metrics(optimizer, job.output.folder, job.done, callback, position.validated)
         job.call_trainer(stock | {"training_callback": metrics})
         job.end()
 
@@ -114,13 +115,14 @@ class _Run:
         self.rates = [_fixed_rate(leaf) for leaf in leaves(optimizer._optimizer)]
 
     def begin(self, resume: bool) -> None:
-        self.output.check()
+        self.output.prepare()
         if not resume:
             self.output.start_afresh()
         elif (extra := self.output.resume()) is None:
             display.say("note", f"no checkpoint in {self.output.folder}, so starting afresh")
         else:
             self._restore(extra)
+        self.output.forecast(saves=(self.args.iters - self.done) // self.args.steps_per_save + 1)
 
     def call_trainer(self, keywords: dict[str, Any]) -> None:
         if self.done >= self.args.iters:
@@ -159,12 +161,17 @@ class _Run:
 
     def _after_step(self, step: int) -> int:
         """Runs on every rank where the trainer asks whether to save. The answer is always no."""
-        iteration, updated = step + self.done, step % self.args.grad_accumulation_steps == 0
-        self.position.stepped(iteration, updated)
+        accumulation = self.args.grad_accumulation_steps
+        iteration, updated = step + self.done, step % accumulation == 0
+        if updated:
+            self.position.updated(iteration)
         self.stopped = updated and self.cluster.stopping and iteration < self.args.iters
-        if iteration % int(self.args.steps_per_save) == 0:
+        to_save = -iteration % int(self.args.steps_per_save)
+        if to_save == 0:
             self.output.save_weights(iteration)
             self.saved = self.position.iteration
+        # At the last update before a save or the end: a later forward pass may change buffers.
+        if updated and min(to_save, self.args.iters - iteration) < accumulation:
             self._checkpoint()
         if self.stopped or iteration == self.args.iters:
             raise _Finished
