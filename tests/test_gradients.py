@@ -18,6 +18,7 @@ from tests.support.loops import Loop, add, assert_equal_on_fake_ranks, averaged,
 from tests.support.parity import assert_same_run
 
 CAUGHT = r"not one factor per parameter.*stage=1"
+SKIPPED = r"All ranks skipped .* \(1 so far\)"
 LIMIT = 0.3
 
 
@@ -169,6 +170,21 @@ def test_weight_per_rank_is_caught_without_averaging_too(stage):
     run_ranks(2, lambda _: check_caught(stage, lambda a, b: times(1 + rank(), add(a, b))))
 
 
+def test_factor_computed_from_a_gradients_shape_needs_stage_one(record_property):
+    """The known gap: this is one factor per token, but not the one that the trainer meant."""
+
+    def by_rms(a, b):
+        return tree_map(lambda g: g * mx.rsqrt(mx.square(g).mean()), averaged(a, b))
+
+    want, one, three = (trained(stage, by_rms, steps=1) for stage in (0, 1, 3))
+    assert_same_run(one, want)
+    with pytest.raises(AssertionError, match="off by"):
+        assert_same_run(three, want)
+    name = "A factor computed from a gradient's shape, mean or largest entry"
+    result = "works at stage 1; wrong and not detected at stages 2 and 3: put it in the optimizer"
+    record_property("compatibility", ["Gradient treatments", name, result])
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_stale_gradients_are_caught(stage, record_property):
     def run(_):
@@ -186,15 +202,6 @@ def test_stale_gradients_are_caught(stage, record_property):
     record_property("compatibility", ["Gradient treatments", *row])
 
 
-def test_stage_one_catches_gradients_that_differ_after_averaging():
-    def run(_):
-        loop = Loop(sgd(), 1, combine=lambda tree: times(1 + rank(), averaged(tree)))
-        with pytest.raises(RuntimeError, match="differ between them now"):
-            loop.step(0)
-
-    run_ranks(2, run)
-
-
 def check_skip(stage, poison, mode="eager", combine=averaged):
     """On a rank: only the last one has a bad batch. The reference never sees that step."""
     optimizer = optim.Adam(optim.cosine_decay(0.01, 4), bias_correction=True)
@@ -202,9 +209,8 @@ def check_skip(stage, poison, mode="eager", combine=averaged):
     loop.step(0)
     if stage:
         before = snapshot(loop)
-        with pytest.warns(RuntimeWarning, match=r"All ranks skipped .* \(1 so far\)"):
-            loop.step(7, poison if rank() == mx.distributed.init().size() - 1 else 1.0)
-            assert loop.optimizer.skipped_steps == 1
+        loop.step(7, poison if rank() == mx.distributed.init().size() - 1 else 1.0)
+        assert loop.optimizer.skipped_steps == 1
         assert snapshot(loop) == before
         assert not math.isfinite(loop.optimizer.grad_norm.item())
         loop.losses.pop()
@@ -218,9 +224,11 @@ def check_skip(stage, poison, mode="eager", combine=averaged):
 )
 def test_non_finite_gradient_on_one_rank_is_skipped_by_all(poison, name, record_property):
     reference = averaged if RIGHT[name] is add else RIGHT[name]
-    assert_equal_on_fake_ranks(
-        lambda stage: check_skip(stage, poison, combine=RIGHT[name] if stage else reference)
-    )
+    with pytest.warns(RuntimeWarning, match=SKIPPED) as caught:
+        assert_equal_on_fake_ranks(
+            lambda stage: check_skip(stage, poison, combine=RIGHT[name] if stage else reference)
+        )
+    assert len(caught) == 2 * 3  # Once on each rank at each stage.
     row = ["A non-finite gradient on any rank", "all ranks skip the update, and warn"]
     record_property("compatibility", ["Gradient treatments", *row])
 
@@ -228,18 +236,18 @@ def test_non_finite_gradient_on_one_rank_is_skipped_by_all(poison, name, record_
 def check_long_run_of_skips(stage, mode="eager"):
     loop = Loop(sgd(), stage, mode, nn.Linear(5, 3))
     poison = math.nan if rank() else 1.0
-    with pytest.warns(RuntimeWarning, match="All ranks skipped"):
-        for scale in (poison, poison, 1.0):
-            loop.step(0, scale)
-        before, steps = snapshot(loop), 0
-        with pytest.raises(RuntimeError, match=r"not finite in 20 updates in a row.*no target"):
-            while (steps := steps + 1) < 30:
-                loop.step(0, poison)
+    for scale in (poison, poison, 1.0):
+        loop.step(0, scale)
+    before, steps = snapshot(loop), 0
+    with pytest.raises(RuntimeError, match=r"not finite in 20 updates in a row.*no target"):
+        while (steps := steps + 1) < 30:
+            loop.step(0, poison)
     assert steps == status.MAX_SKIPS_IN_A_ROW + (mode == "compiled")
     assert snapshot(loop) == before
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.filterwarnings("ignore:All ranks skipped")
 def test_long_run_of_skips_stops_every_rank(stage):
     run_ranks(2, lambda _: check_long_run_of_skips(stage))
 
@@ -300,14 +308,20 @@ def on_a_real_rank():
         assert_same_run(trained(stage, combine, "compiled", steps=40), want)
 
     def skipping(stage):
-        assert_same_run(check_skip(stage, math.nan, "compiled"), check_skip(0, None))
+        with pytest.warns(RuntimeWarning, match=SKIPPED):
+            assert_same_run(check_skip(stage, math.nan, "compiled"), check_skip(0, None))
 
     def stopping(stage):
         check_long_run_of_skips(stage, "compiled")
 
     def catching(stage):
-        for name in ("Clipping by value", "Weighted micro-batches") if stage > 1 else ():
-            check_caught(stage, WRONG[name], "compiled")
+        if stage > 1:
+            for name in ("Clipping by value", "Weighted micro-batches"):
+                check_caught(stage, WRONG[name], "compiled")
+            return
+        loop = Loop(sgd(), 1, combine=lambda tree: times(1 + rank(), averaged(tree)))
+        with pytest.raises(RuntimeError, match="differ between them now"):
+            loop.step(0)
 
     checks = (clipping, long_run_with_the_trainers_clipping, skipping, stopping, catching)
     cases = {f"{c.__name__}, stage {s}": (c, s) for c in checks for s in (1, 2, 3)}

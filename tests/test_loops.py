@@ -74,10 +74,10 @@ def test_function_compiled_without_the_models_state_is_refused(stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_gradient_function_compiled_without_outputs_is_refused_at_the_update(stage):
+def test_gradient_function_compiled_without_outputs_fails_at_the_update(stage):
     loop = Loop(sgd(), stage)
     _, gradients = mx.compile(loop.value_and_grad, inputs=loop.model.state)(*loop.batch(0))
-    with pytest.raises(RuntimeError, match="No backward pass has reached"):
+    with pytest.raises(RuntimeError, match="inputs and outputs are captured"):
         loop.apply(gradients)
 
 
@@ -181,13 +181,13 @@ def interrupted(stage, place, mode="eager"):
         models.net_loss(loop.model, x, y)
         raise ZeroDivisionError
 
+    doomed = nn.value_and_grad(loop.model, failing) if place == "loss" else loop.value_and_grad
     loop.step(0)
     first = loop.gradients(1)
     if stage:
         loop.model.fails = place
         with pytest.raises(ZeroDivisionError):
-            nn.value_and_grad(loop.model, failing)(*loop.batch(9)) if place == "loss" else None
-            loop.gradients(9)
+            doomed(*loop.batch(9))
     loop.apply(averaged(first, loop.gradients(2)))
     loop.validate()
     loop.step(3)

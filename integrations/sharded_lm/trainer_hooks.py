@@ -7,6 +7,7 @@ contract with each trainer.
 """
 
 import dis
+import itertools
 import sys
 import warnings
 import weakref
@@ -28,6 +29,10 @@ _SERVED = {
     "mlx_lm_lora.trainer.sft_trainer.train_sft": False,
     "mlx_lm_lora.trainer.dpo_trainer.train_dpo": True,
     "mlx_vlm.trainer.common.engine.train": False,
+}
+_REFUSED_OPTIONS = {
+    "seq_step_size": "combines the gradients of a sequence's parts itself",
+    "qat_enable": "changes weights during the forward pass",
 }
 _OUR_SAVES = {"save_trainable_weights", "save_checkpoint", "gathered", "unshard"}
 _FILE_SAVES = {"save_safetensors", "savez", "savez_compressed", "save_gguf"}
@@ -124,6 +129,8 @@ def attach(optimizer: ShardedOptimizer, frame: FrameType) -> None:
     if "state" in frame.f_locals:
         return  # A later read by a trainer that is under way.
     args = frame.f_locals["args"]
+    if sharding.plan.tokens:
+        _refuse_options(name, args)
     # The trainer starts with no gradients, whatever an earlier one left half accumulated.
     optimizer.discard_gradients()
     if getattr(args, "grad_checkpoint", False) and sharding.cluster.rank == 0:
@@ -133,12 +140,21 @@ def attach(optimizer: ShardedOptimizer, frame: FrameType) -> None:
         object.__setattr__(args, "steps_per_save", _SavePeriod(args.steps_per_save))
 
 
+def _refuse_options(name: str, args: Any) -> None:
+    for option, effect in _REFUSED_OPTIONS.items():
+        if name.startswith("mlx_lm_lora.") and getattr(args, option, None):
+            raise ValueError(
+                f"With {option}, {name} {effect}, which sharded trainable weights do not support. "
+                "Turn it off, or use stage=1."
+            )
+
+
 def _judge_unknown(name: str, code: CodeType) -> None:
     names = set(code.co_names)
     if names & _OUR_SAVES:
         return
     saves = bool(names & _FILE_SAVES) and "tree_flatten" in names
-    if "steps_per_save" in names and (saves or "adapter_file" in names):
+    if (saves or "adapter_file" in names) and _asks_when_to_save(code):
         raise RuntimeError(
             f"{name} saves the model in a way that sharded-optim cannot serve, so its files "
             f"would hold no weights. {_FIX}"
@@ -148,8 +164,14 @@ def _judge_unknown(name: str, code: CodeType) -> None:
             f"{name} seems to save the model's parameters, which are tokens and not weights "
             f"while it is sharded. {_FIX}",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
+
+
+def _asks_when_to_save(code: CodeType) -> bool:
+    """Whether it computes `... % steps_per_save`, and does not just pass that number on."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(a.argval == "steps_per_save" and b.argrepr == "%" for a, b in pairs)
 
 
 def _warn_of_dropout(sharding: Sharding) -> None:
