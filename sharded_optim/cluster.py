@@ -97,7 +97,11 @@ class Cluster:
     def agree(self, activity: str, facts: Mapping[str, Any]) -> None:
         """Raise on every rank, naming the first of `facts` on which the ranks differ."""
         tables = self.share(activity, {name: str(fact) for name, fact in facts.items()})
-        for name in dict.fromkeys(name for table in tables for name in table):
+        # A fact that only some ranks have comes before those that follow it there.
+        places: dict[str, int] = {}
+        for table in tables:
+            places |= {name: max(at, places.get(name, 0)) for at, name in enumerate(table)}
+        for name in sorted(places, key=places.__getitem__):
             values = [table.get(name, "absent") for table in tables]
             for rank, value in enumerate(values):
                 if value != values[0]:

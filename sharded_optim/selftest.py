@@ -61,11 +61,16 @@ def _first_wrong(cluster: Cluster) -> str | None:
             ("all_gather", comm.gather(mine[:length], "test"), firsts),
             ("reduce-scatter", comm.reduce_scatter(mine, "test"), total),
         ]
-    comm.schedule = 0
+    # The trainer averages with all_sum, whichever reduce-scatter we use.
+    fast, comm.scatter = comm.scatter, "all_sum"
+    rows = np.stack([_values(r, 0, len(cases), 37 * size, mx.float32) for r in range(size)])
+    total = rows.sum(axis=0).reshape(size, -1)[rank]
+    checks.append(("all_sum", comm.reduce_scatter(mx.array(rows[rank]), "test"), total))
+    comm.scatter, comm.schedule = fast, 0
     # Ranks ask for the results in different orders. Only the chain keeps them in step.
     mx.eval([got for _, got, _ in checks][:: -1 if rank % 2 else 1])
-    rows = [_values(r, 0, len(cases), 37, mx.float32) for r in range(size)]
     checks.append(("all_sum", comm.broadcast(mx.array(rows[rank])), rows[0]))
+    mx.eval(checks[-1][1])
     names = [n for n, got, want in checks if not np.array_equal(got.astype(mx.float32), want)]
     reports = cluster.share("the self-test", names)
     failures = (f"{n[0]} gave wrong values on rank {r}" for r, n in enumerate(reports) if n)
