@@ -16,7 +16,13 @@ def with_vjp(inputs: Arrays, outputs: Arrays, vjp: Callable[[Arrays, Arrays], Ar
     """`outputs`, whose backward is `vjp(inputs, cotangents)`: one array per input, never None."""
     # MLX keeps the forward function for as long as the graph. It must not keep the outputs.
     once = [list(outputs)]
-    function: Any = mx.custom_function(lambda _: once.pop())
+
+    def forward(_: Arrays) -> Arrays:
+        if not once:
+            raise RuntimeError("Sharded weights do not support mx.vmap or mx.jvp. Use stage=1.")
+        return once.pop()
+
+    function: Any = mx.custom_function(forward)
     function.vjp(lambda primals, cotangents, _: list(vjp(primals, cotangents)))
     results: Arrays = function(list(inputs))
     return results

@@ -4,7 +4,9 @@ The model's places always hold tokens. A gather is derived from the tokens that 
 it is made, so it stays right under any transform that rebinds them, `mx.checkpoint` included.
 """
 
+import warnings
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +17,19 @@ from .backward import BackwardPass
 from .collectives import depends
 from .derivatives import Arrays, is_float, with_vjp
 from .layout import Tensor
-from .leaves import Method, Replay, call, is_replayable
+from .leaves import Method, Replay, Witness, call, is_replayable
 from .pulse import Pulse
 from .scaling import scaled_call
 from .store import Store
 from .tokens import Ledger
 from .units import Param, modules_of
-from .workarounds import from_compile, random_key, tracing
+from .wide import gate_all
+from .workarounds import from_compile, tracing
+
+_UNSCALED = (
+    "The loss calls parts of this float16 model but never the model itself, so it cannot be "
+    "scaled, and small gradients will underflow. Call the model, or use bfloat16."
+)
 
 
 @dataclass(eq=False)
@@ -33,6 +41,8 @@ class Gathered:
     # Whether backward would keep a transient piece alive through a weight that it needs.
     transient: bool
     used: set[Tensor] = field(default_factory=set)
+    # The weights as they were first read: `weight *= 2` changes the Python object.
+    originals: dict[Tensor, mx.array] = field(default_factory=dict)
     copies: dict[Tensor, mx.array] = field(default_factory=dict)
     assigned: dict[Tensor, mx.array] = field(default_factory=dict)
 
@@ -51,6 +61,10 @@ class Engine:
         self._gathers = self._events = 0
         self.reset()
         pulse.on_boundary.append(self.reset)
+
+    @property
+    def in_call(self) -> bool:
+        return bool(self._stack)
 
     def reset(self) -> None:
         """Forget every array of the last pass."""
@@ -104,7 +118,9 @@ class Engine:
         if not self._stack and not tracing():
             return self._read_outside(param)
         gathered = self._open.get(param.unit) or self._gather(param.unit)[0]
-        gathered.used.add(param)
+        if param not in gathered.used:
+            gathered.used.add(param)
+            gathered.originals[param] = copy(gathered.wholes[param])
         own = param.container is self._leaf
         self._events += not own
         if param in gathered.assigned:
@@ -122,11 +138,13 @@ class Engine:
             raise ValueError(
                 f"{param.name} is sharded. Change it inside `with optimizer.gathered():`."
             )
-        before = self.read(param)
+        self.read(param)
+        gathered = self._open[param.unit]
         if self.backward:
-            self.backward.changes.append(mx.any(mx.stop_gradient(value != before)))
+            changed = value != gathered.originals[param]
+            self.backward.changes.append(mx.any(mx.stop_gradient(changed)))
         self._events += 1
-        self._open[param.unit].assigned[param] = value
+        gathered.assigned[param] = value
 
     def _release(self) -> None:
         self._open: dict[str, Gathered] = {}
@@ -173,13 +191,13 @@ class Engine:
         """Run a leaf so that its backward takes regathered weights, and not these."""
         own, number = self.sites[id(module)], self._open[unit].number
         replay = Replay(method, type(module).__mro__[1], module, arguments)
-        held = [*module.values(), *vars(module).values(), random_key()]
+        # `x += y` changes the Python object, so the inputs are noted first.
+        inputs = [copy(arguments[key]) for key in replay.argument_keys]
+        witness = Witness(module)
         events, outer, self._leaf = self._events, self._leaf, module
         try:
             out = call(method, module, arguments)
-            now = [*module.values(), *vars(module).values(), random_key()]
-            pure = events == self._events and list(map(id, held)) == list(map(id, now))
-            if not pure or not is_float(out):
+            if events != self._events or not witness.saw_nothing() or not is_float(out):
                 return out  # It drew, stored or read something: it cannot be replayed.
             weights = [module[key] for key in replay.weight_keys]
         finally:
@@ -195,7 +213,6 @@ class Engine:
                 weights = [wholes[own[k]] if k in own else w for k, w in zip(keys, weights)]
             return replay.vjp(primals[:count], weights, cotangents[0])
 
-        inputs = [arguments[key] for key in replay.argument_keys]
         return with_vjp([*inputs, *weights], [out], vjp)[0]
 
     def _wholes(self, unit: str, after: mx.array | None) -> dict[Tensor, mx.array]:
@@ -241,6 +258,8 @@ class Engine:
         used, number = gathered.used, gathered.number
 
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
+            # Backward came here by some way that `scaled_call` could not find.
+            backward.outside |= not backward.begun
             self._regathered.pop(number, None)
             backward.add(buckets, {p: c for p, c in zip(params, cotangents) if p in used})
             one, zero = mx.ones_like(primals[0]), mx.zeros_like(primals[0])
@@ -282,8 +301,10 @@ class Engine:
             for param, token in zip(tokens, primals):
                 param.write(token)
             self.reset()
+            if backward.status.scales_loss and not backward.scaled:
+                warnings.warn(_UNSCALED, RuntimeWarning, stacklevel=2)
             return backward.finish(cotangents[: len(tokens)], cotangents[len(tokens) :])
 
         values = [param.read() for param in params]
-        for param, value in zip(params, with_vjp(values, values, vjp)):
+        for param, value in zip(params, gate_all(values, vjp)):
             param.write(value)

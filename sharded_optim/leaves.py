@@ -1,46 +1,64 @@
 """The backward of a module with no children, over other weights than its forward used."""
 
+import random
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
+from types import FunctionType
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 
 from .derivatives import Arrays, is_float
+from .workarounds import random_key
 
 Method = Callable[..., Any]
 
-_CONSTANTS = (bool, int, float, str, type(None), mx.Dtype)
+_CONSTANTS = (bool, int, float, str, type(None), mx.Dtype, np.generic)
 _MATMULS = (Linear.__call__, Embedding.as_linear)
 
 
 def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | list):
+    """Whether `value` can neither hold an array nor, like a random generator, hidden state."""
+    if isinstance(value, _CONSTANTS):
+        return True
+    if isinstance(value, tuple | list | set):
         return all(map(_is_constant, value))
-    return isinstance(value, _CONSTANTS)
-
-
-def _is_data(value: Any) -> bool:
-    return isinstance(value, mx.array) or _is_constant(value)
-
-
-def _hides_arrays(attribute: Any) -> bool:
-    if callable(attribute):
-        plain = hasattr(attribute, "__code__") and not hasattr(attribute, "__self__")
-        return not plain or bool(attribute.__closure__)
-    inside = getattr(attribute, "__dict__", {}).values()
-    return any(isinstance(value, mx.array | Module) for value in (attribute, *inside))
+    if type(value) is dict:
+        return _is_constant(list(value.values()))
+    if isinstance(value, FunctionType):
+        return not value.__closure__ and _is_constant(value.__defaults__)
+    return is_dataclass(value) and _is_constant(getattr(value, "__dict__", object))
 
 
 def is_replayable(module: Module, arguments: Mapping[Any, Any]) -> bool:
     """Whether every array that the call could use is an argument or one of the module's own."""
-    return (
-        all(map(_is_data, arguments.values()))
-        and all(map(_is_data, module.values()))
-        and not any(map(_hides_arrays, vars(module).values()))
-    )
+    visible = [*arguments.values(), *module.values()]
+    rest = [value for value in visible if not isinstance(value, mx.array)]
+    return _is_constant([*rest, *vars(module).values()])
+
+
+class Witness:
+    """Sees whether a call stores something on its module or draws a random number."""
+
+    def __init__(self, module: Module) -> None:
+        self._module, self._held, self._generators = module, _held(module), _generators()
+
+    def saw_nothing(self) -> bool:
+        same = list(map(id, self._held)) == list(map(id, _held(self._module)))
+        return same and self._generators == _generators() and is_replayable(self._module, {})
+
+
+def _held(module: Module) -> list[Any]:
+    return [*module.values(), *vars(module).values(), random_key()]
+
+
+def _generators() -> tuple[Any, ...]:
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:]
 
 
 def call(method: Method, module: Module, arguments: Mapping[Any, Any]) -> Any:

@@ -15,6 +15,13 @@ from .units import Param, modules_of, walk
 from .workarounds import same_buffer, tracing
 
 
+def _refuse_change(what: str) -> NoReturn:
+    raise ValueError(
+        f"{what} is sharded, so it cannot be loaded or changed here. Do that inside "
+        "`with optimizer.gathered():`, or before you wrap the optimizer."
+    )
+
+
 class Proxies:
     """Installs one subclass per class, so names, `isinstance` and class patches all hold."""
 
@@ -54,6 +61,11 @@ class Proxies:
     def _is_proxied(self, param: Param) -> bool:
         return param.key in self.engine.sites.get(id(param.container), ())
 
+    def _is_rebinding(self, param: Param, value: Any) -> bool:
+        """Whether `Module.update` or `mx.compile` is the one that puts `value` in this place."""
+        like_token = getattr(value, "shape", None) == param.read().shape
+        return self._read is Param.read or (like_token and not self.engine.in_call)
+
     @contextlib.contextmanager
     def _reading(self, read: Callable[[Param], mx.array]) -> Iterator[None]:
         outer, self._read = self._read, read
@@ -76,10 +88,7 @@ class Proxies:
             if not (alike and (in_transform or (echo and same_buffer(new, old)))):
                 for place, value in before.items():
                     place.write(value)
-                raise ValueError(
-                    f"{param.name} is sharded, so it cannot be loaded or changed here. Do that "
-                    "inside `with optimizer.gathered():`, or before you wrap the optimizer."
-                )
+                _refuse_change(param.name)
         is_root = module is self.model and bool(changed)
         if is_root and in_transform:
             self._check()
@@ -95,6 +104,13 @@ class Proxies:
 
             def get(self, key: str, default: Any = None) -> Any:
                 return self[key] if key in self else default  # noqa: SIM401
+
+            def __setitem__(self, key: str, value: Any) -> None:
+                param = sites.get(id(self), {}).get(key)
+                if param and not proxies._is_rebinding(param, value):
+                    engine.assign(param, value)
+                else:
+                    base.__setitem__(self, key, value)
 
             def __setattr__(self, key: str, value: Any) -> None:
                 if param := sites.get(id(self), {}).get(key):
@@ -116,6 +132,11 @@ class Proxies:
             def __repr__(self) -> str:
                 with proxies._reading(lambda param: mx.zeros(param.shape, param.dtype)):
                     return str(base.__repr__(self))
+
+            def load_weights(self, file_or_weights: Any, strict: bool = True) -> Any:
+                if strict:  # MLX would complain that the weights lack the tokens' shape.
+                    _refuse_change("This model")
+                return base.load_weights(self, file_or_weights, strict)
 
             def save_weights(self, file: str) -> NoReturn:
                 raise RuntimeError(

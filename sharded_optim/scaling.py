@@ -1,27 +1,55 @@
-"""Loss scaling for float16: gradients inside the root's call are `scale` times too large."""
+"""Loss scaling for float16: gradients inside the root's call are `scale` times too large.
+
+Every array that crosses the edge of that call must be converted, or its share of a gradient
+would be off by the scale. So all that the call can reach is searched: its arguments, its result
+and the model's attributes, where an auxiliary loss is often left. Global variables are not.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
+from mlx.optimizers.optimizers import Optimizer
 
 from .backward import BackwardPass
 from .derivatives import Arrays, is_float, with_vjp
 from .leaves import Method, call
-from .units import modules_of
+from .rules import STATE_KEY
 
 
-def _map_floats(function: Callable[[mx.array], mx.array], tree: Any) -> Any:
-    if type(tree) in (list, tuple):
-        return type(tree)(_map_floats(function, item) for item in tree)
-    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        return type(tree)(*(_map_floats(function, item) for item in tree))
-    if type(tree) is dict:
-        return {key: _map_floats(function, item) for key, item in tree.items()}
-    if hasattr(tree, "__dataclass_fields__") and not isinstance(tree, type):
-        vars(tree).update(_map_floats(function, dict(vars(tree))))
-    return function(tree) if is_float(tree) else tree
+class _Replacer:
+    """Replaces each float array below a value, in place where the container allows it."""
+
+    def __init__(self, replace: Callable[[mx.array], mx.array], spared: set[tuple[int, Any]]):
+        self._replace, self._spared, self._seen = replace, spared, set[int]()
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, mx.array):
+            return self._replace(value) if is_float(value) else value
+        if isinstance(value, tuple):
+            items = [self(item) for item in value]
+            if all(new is old for new, old in zip(items, value)):
+                return value
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, str | int | float | type | Optimizer) or id(value) in self._seen:
+            return value
+        self._seen.add(id(value))
+        if isinstance(value, dict | list):
+            self._entries(value)
+        if isinstance(value, Module) or not (callable(value) or hasattr(value, "__spec__")):
+            for name in getattr(type(value), "__slots__", ()):
+                if (new := self(old := getattr(value, name, None))) is not old:
+                    object.__setattr__(value, name, new)
+            self._entries(getattr(value, "__dict__", {}))
+        return value
+
+    def _entries(self, container: Any) -> None:
+        kind: Any = dict if isinstance(container, dict) else list
+        for key, old in list(dict.items(container) if kind is dict else enumerate(container)):
+            spared = key == STATE_KEY or (id(container), key) in self._spared
+            if not spared and (new := self(old)) is not old:
+                kind.__setitem__(container, key, new)
 
 
 def scaled_call(
@@ -30,42 +58,35 @@ def scaled_call(
     """Call the root. Whatever leaves the call is scaled, and whatever enters it is unscaled."""
     scale = mx.stop_gradient(backward.status.scale)
     backward.scaled = True
+    entered: dict[int, tuple[mx.array, mx.array]] = {}
+    left: dict[int, mx.array] = {}
 
-    def leaving(x: mx.array, dtype: mx.Dtype = mx.float32) -> mx.array:
+    def entering(x: mx.array) -> mx.array:
+        (inside,) = with_vjp([x], [x], lambda _, cots: [(cots[0] / scale).astype(cots[0].dtype)])
+        entered[id(inside)] = inside, x
+        return inside
+
+    def leaving(x: mx.array, dtype: mx.Dtype | None = None) -> mx.array:
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
             backward.begun = True
             return [(cotangents[0] * scale).astype(primals[0].dtype)]
 
-        # In float32, or the loss's own gradient would underflow before it is scaled.
-        return with_vjp([x], [x.astype(dtype)], vjp)[0]
+        if id(x) in entered:
+            return entered[id(x)][1]
+        if id(x) not in left:
+            (x,) = with_vjp([x], [x.astype(dtype or x.dtype)], vjp)
+            left[id(x)] = x
+        return x
 
-    def entering(x: mx.array) -> mx.array:
-        return with_vjp([x], [x], lambda _, cots: [(cots[0] / scale).astype(cots[0].dtype)])[0]
-
-    plan = backward.store.plan
-    resident = {p: p.read() for b in plan.trainable if not b.proxied for p in b.params}
-    for param, weight in resident.items():
-        param.write(entering(weight))
-    weights = {(id(param.container), param.key) for param in plan.params}
-    modules = {id(module): module for module in modules_of(root).values()}.values()
-    before = [dict(module.items()) for module in modules]
+    # Tokens have gates of their own, and frozen weights have no gradient.
+    buckets = backward.store.plan.buckets
+    spared = {
+        (id(p.container), p.key) for b in buckets if b.proxied or not b.rule for p in b.params
+    }
+    edge = [root, arguments]
+    _Replacer(entering, spared)(edge)
     try:
-        out = call(method, root, {k: _entering(entering, v) for k, v in arguments.items()})
+        # In float32, or the loss's own gradient would underflow before it is scaled.
+        return _Replacer(lambda x: leaving(x, mx.float32), spared)(call(method, root, arguments))
     finally:
-        for param, weight in resident.items():
-            param.write(weight)
-    # An auxiliary loss may leave the call as an attribute of a module.
-    for module, entries in zip(modules, before):
-        for key, value in list(module.items()):
-            if (
-                is_float(value)
-                and value is not entries.get(key)
-                and (id(module), key) not in weights
-            ):
-                module[key] = leaving(value, value.dtype)
-    return _map_floats(leaving, out)
-
-
-def _entering(function: Callable[[mx.array], mx.array], argument: Any) -> Any:
-    # A list may be a cache that the model fills in place, so it must stay the caller's own.
-    return _map_floats(function, argument) if isinstance(argument, mx.array | tuple) else argument
+        _Replacer(leaving, spared)(edge)

@@ -1,7 +1,7 @@
 """Finding a model's parameters, and which of them are gathered together."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -33,7 +33,8 @@ class Param(Tensor):
         return value
 
     def write(self, value: mx.array) -> None:
-        self.container[self.key] = value
+        kind: Any = dict if isinstance(self.container, dict) else list
+        kind.__setitem__(self.container, self.key, value)
 
 
 def flatten(tree: Any) -> dict[str, Any]:
@@ -111,7 +112,8 @@ def _named(units: Units, modules: dict[str, Module]) -> Iterator[str]:
     if callable(units) and not isinstance(units, Module | type):
         yield from (path for path, module in modules.items() if units(path, module))
         return
-    wanted: Sequence[Any] = [units] if isinstance(units, str | Module | type) else units
+    several = isinstance(units, Iterable) and not isinstance(units, str | Module)
+    wanted: Any = units if several else [units]
     for unit in wanted:
         paths = [path for path, module in modules.items() if _matches(unit, path, module)]
         if not paths:

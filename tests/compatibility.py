@@ -1,0 +1,98 @@
+"""Writes docs/compatibility.md from test results: `python -m tests.compatibility [test files]`.
+
+A test gives a row with `record_property("compatibility", [section, name, result])`. Only such
+tests run, slow ones included, and nothing is written unless they all pass. With test files as
+arguments, only the sections that they fill are rewritten.
+"""
+
+import re
+import sys
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "compatibility.md"
+
+HEAD = """# Compatibility
+
+What works with `ShardedOptimizer`, and what is refused. Each row comes from a test that passed.
+"Works" means the same losses and weights as the plain optimizer on the same ranks and data.
+
+`python -m tests.compatibility` runs those tests and writes this page, so do not edit it.
+It was last run on {platform} with mlx {mlx} and mlx-lm {mlx_lm}.
+"""
+
+# Title, heading of the first column, introduction.
+SECTIONS = [
+    ("Optimizers", "Optimizer", ""),
+    (
+        "Gradient treatments",
+        "Treatment",
+        "What a trainer does to the gradients between the backward pass and `update`.",
+    ),
+    ("Trainers", "Trainer", ""),
+    (
+        "Architectures",
+        "mlx-lm architecture",
+        """A tiny float32 instance of each trains with SGD at stage 3 on two fake ranks: fully, fully
+with gradient checkpointing, and with LoRA.
+
+"Released" is the share of the weights' bytes that is not in memory when backward begins, measured
+without checkpointing. The rest is the unit used last (backward needs it at once), LoRA adapters,
+and weights that the model reads outside their own module's call. These models have two to four
+blocks, so the head alone is about a tenth of them.""",
+    ),
+]
+
+
+class Rows:
+    """A pytest plugin that runs the tests that record properties, and keeps their rows."""
+
+    def __init__(self):
+        self.sections = defaultdict(lambda: defaultdict(set))
+
+    def pytest_collection_modifyitems(self, items):
+        items[:] = [item for item in items if "record_property" in item.fixturenames]
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and report.passed:
+            for key, row in report.user_properties:
+                if key == "compatibility":
+                    section, name, result = row
+                    self.sections[section][name].add(result)
+
+
+def table(column, rows):
+    lines = [(column, "Result"), ("---", "---")]
+    lines += [(name, "; ".join(sorted(rows[name]))) for name in sorted(rows, key=str.lower)]
+    return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |" for line in lines)
+
+
+def render(sections, earlier=""):
+    """The page. A section with no rows is kept as it is on the `earlier` page."""
+    if unknown := sections.keys() - {title for title, *_ in SECTIONS}:
+        raise ValueError(f"Rows were recorded for unknown sections: {sorted(unknown)}")
+    kept = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", earlier, re.M | re.S))
+    platform = "Linux CPU" if sys.platform == "linux" else sys.platform
+    parts = [HEAD.format(platform=platform, mlx=version("mlx"), mlx_lm=version("mlx-lm"))]
+    for title, column, introduction in SECTIONS:
+        if title in sections:
+            parts += [f"## {title}", introduction, table(column, sections[title])]
+        elif title in kept:
+            parts += [f"## {title}", kept[title]]
+    return "\n\n".join(part.strip() for part in parts if part) + "\n"
+
+
+def main(files, page=PAGE):
+    rows = Rows()
+    status = pytest.main(["-q", "-m", "", *(files or [str(ROOT / "tests")])], plugins=[rows])
+    if status == 0:
+        page.write_text(render(rows.sections, page.read_text() if files and page.exists() else ""))
+    return int(status)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
