@@ -1,5 +1,6 @@
 """What a plan costs each rank, in memory and in traffic, and choosing one that fits."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
@@ -8,9 +9,12 @@ import mlx.core as mx
 
 from .moments import state_layouts
 from .plan import Plan
+from .units import Param
 
 # Units alive at once: one in use, the next on its way, and one unit's whole gradient.
 _UNITS_IN_FLIGHT = 3
+# No batch is known when an optimizer is wrapped, so the rest of a budget is left for activations.
+_SHARE_OF_BUDGET = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class Footprint:
     @property
     def total(self) -> int:
         return sum(astuple(self))
+
+    @property
+    def resting(self) -> int:
+        """What is held between updates."""
+        return self.weights + self.masters + self.optimizer_state
 
 
 def _state_bytes(plan: Plan, ranks: int, model_dtype: bool = False) -> int:
@@ -103,27 +112,45 @@ def machine_memory() -> int:
     return int(limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
+def same_arithmetic(params: list[Param], compute_dtype: mx.Dtype | None) -> list[int]:
+    """The stages that give the same results: stage 1 has no compute dtype and no loss scaling."""
+    plain = compute_dtype is None and all(param.dtype != mx.float16 for param in params)
+    return [1, 2, 3] if plain else [2, 3]
+
+
 def fit(plan_for: Callable[[int], Plan], stages: list[int], budget: int) -> Plan:
     """The first of `stages` that fits. At stage 3, units are kept while there is room."""
     for stage in stages:
         plan = plan_for(stage)
-        spare = budget - footprint(plan).total
-        if spare >= 0:
-            _keep_units(plan, spare)
+        needed = footprint(plan).total
+        if (spare := int(budget * _SHARE_OF_BUDGET) - needed) >= 0:
+            keep_units(plan, spare)
             return plan
     raise ValueError(
-        f"Training needs {size_text(budget - spare)} on each of {plan.ranks} ranks at stage "
-        f"{plan.stage}, before activations, but the budget is {size_text(budget)}. Add machines, "
-        "train fewer parameters, or set master_dtype='model'."
+        f"Training needs {size_text(needed)} on each of {plan.ranks} ranks at stage {plan.stage}, "
+        f"and {size_text(needed / _SHARE_OF_BUDGET)} with room for activations, but the budget is "
+        f"{size_text(budget)}. Add machines, train fewer parameters, or set master_dtype='model'."
     )
 
 
-def _keep_units(plan: Plan, spare: int) -> None:
+def keep_units(plan: Plan, spare: int) -> int:
+    """Keep gathered what fits in `spare` bytes, and return the bytes that this takes."""
+    taken = 0
     # Frozen buckets first: keeping one saves all of its traffic.
     for bucket in sorted(plan.buckets, key=lambda bucket: bucket.rule is not None):
-        if bucket.proxied and not bucket.kept and bucket.gathered_bytes <= spare:
+        if bucket.transient and taken + bucket.gathered_bytes <= spare:
             bucket.kept = True
-            spare -= bucket.gathered_bytes
+            taken += bucket.gathered_bytes
+    return taken
+
+
+def budget_to_keep(plan: Plan, spare: int) -> int:
+    """The budget under which `fit` finds `spare` bytes for keeping units."""
+    return math.ceil((footprint(plan).total + spare) / _SHARE_OF_BUDGET) + 1
+
+
+def kept_units(plan: Plan) -> int:
+    return sum(any(bucket.kept for bucket in buckets) for buckets in plan.units.values())
 
 
 def size_text(nbytes: float) -> str:

@@ -33,7 +33,7 @@ def summary(sharding: Sharding, accumulation: int) -> None:
     plan, comm = sharding.plan, sharding.cluster.comm
     ours, stock = memory.footprint(plan, accumulation), memory.stock_footprint(plan)
     sent, stock_sent = memory.bytes_sent(plan, accumulation), memory.stock_bytes_sent(plan)
-    kept = sum(any(b.kept for b in buckets) for buckets in plan.units.values())
+    kept = memory.kept_units(plan)
     stage = f"{plan.stage}" + (f" · {kept} units kept" if kept and plan.stage == 3 else "")
     rows = {
         "ranks": f"{comm.size} · {comm.backend.name} backend",

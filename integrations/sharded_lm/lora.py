@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -16,9 +16,10 @@ from mlx_lm import lora as stock
 from mlx_lm.tuner import callbacks, trainer
 from mlx_lm.utils import load
 
-from sharded_lm import data, display, options, training
+from sharded_lm import data, display, options, plan_auto, training
 from sharded_lm.errors import InputError
 from sharded_lm.output import check_writable
+from sharded_lm.reuse import rebound
 from sharded_optim import ClusterError, ShardedOptimizer
 from sharded_optim.cluster import Cluster
 from sharded_optim.tensorfile import write_text
@@ -32,29 +33,6 @@ _LOCAL_OPTIONS = {
     *("memory_budget", "timeout", "report_to", "project_name", "clear_cache_threshold"),
 }
 _NEED_SHARDING = ("resume", "max_grad_norm", "compute_dtype", "reduce_dtype", "units")
-
-
-def rebound(function: Any, **names: Any) -> Any:
-    """One of mlx-lm's functions, seeing `names` for some globals. mlx-lm itself is unchanged."""
-    return FunctionType(
-        function.__code__, function.__globals__ | names, None, function.__defaults__
-    )
-
-
-def optimizer_keywords(args: SimpleNamespace) -> dict[str, Any]:
-    def dtype(name: str | None) -> Any:
-        return name if name in (None, "model") else getattr(mx, str(name))
-
-    return {
-        "stage": args.zero_stage,
-        "units": args.units,
-        "master_dtype": dtype(args.master_dtype),
-        "compute_dtype": dtype(args.compute_dtype),
-        "reduce_dtype": dtype(args.reduce_dtype),
-        "max_grad_norm": args.max_grad_norm,
-        "memory_budget": args.memory_budget,
-        "timeout": args.timeout,
-    }
 
 
 class _Job:
@@ -71,6 +49,7 @@ class _Job:
             for name in _NEED_SHARDING if args.zero_stage == 0 else ():
                 if getattr(args, name):
                     raise InputError(f"{name} needs zero_stage 1, 2 or 3; stage 0 is stock mlx-lm")
+            options.check_model(args.model)
             self.records = data.read(args)
             if args.train and cluster.rank == 0:
                 check_writable(Path(args.adapter_path))
@@ -84,6 +63,7 @@ class _Job:
                 rows = len(getattr(self.records, split))
                 facts[f"the data in {split}.jsonl"] = f"{rows} rows with hash {digest[:8]}"
         cluster.agree(_READING, facts | ({} if self.records else {"the option data": args.data}))
+        self.keywords = options.optimizer_keywords(args) | plan_auto.settle(args, cluster)
 
     def run(self) -> None:
         run = rebound(
@@ -125,7 +105,7 @@ class _Job:
             self._write_config()
             trainer.train(model=model, optimizer=optimizer, **keywords)
             return
-        self.optimizer = ShardedOptimizer(optimizer, model, **optimizer_keywords(args))
+        self.optimizer = ShardedOptimizer(optimizer, model, **self.keywords)
         display.summary(self.optimizer._sharding, args.grad_accumulation_steps)
         keywords |= {"model": model, "optimizer": self.optimizer}
         training.run(keywords, args.resume, args.keep_checkpoints, self._write_config)
@@ -145,8 +125,7 @@ class _Job:
                 least = min((p for p in floats if p.trainable), key=lambda param: param.size)
                 model.freeze()
                 least.container.unfreeze(keys=least.key, recurse=False)
-                keywords = optimizer_keywords(args) | {"stage": 3}
-                self.optimizer = ShardedOptimizer(SGD(0.0), model, **keywords)
+                self.optimizer = ShardedOptimizer(SGD(0.0), model, **self.keywords | {"stage": 3})
         stock.evaluate_model(args, model, test_set)
 
 

@@ -2,12 +2,15 @@
 
 import argparse
 import copy
+import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import mlx.core as mx
 from mlx_lm import lora
 
 from sharded_lm import values
@@ -28,7 +31,9 @@ __all__ = [
     "InputError",
     "build_parser",
     "check_batch_size",
+    "check_model",
     "check_train_or_test",
+    "optimizer_keywords",
     "parse",
     "parse_size",
 ]
@@ -61,7 +66,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--zero-stage",
         metavar="{0,1,2,3,auto}",
         help="What to shard. 0: nothing, as mlx_lm.lora. 1: masters and optimizer state. "
-        "2: also gradients. 3: also weights. Default is 3; it may become auto.",
+        "2: also gradients. 3: also weights. auto: whichever sends least and fits. "
+        "Default is 3; it may become auto.",
     )
     add(
         "--resume",
@@ -139,6 +145,18 @@ def check_train_or_test(args: SimpleNamespace) -> None:
         )
 
 
+def check_model(model: str) -> None:
+    """mlx-lm takes any path that does not exist for a Hub repository."""
+    if os.path.exists(model):
+        if not os.path.isfile(os.path.join(model, "config.json")):
+            raise InputError(f"--model: {model} holds no config.json; name the model's folder")
+    elif not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+        raise InputError(
+            f"--model: there is no folder {os.path.abspath(model)}; check the path, or name a "
+            "Hugging Face model as owner/name"
+        )
+
+
 def check_batch_size(batch_size: int, ranks: int) -> None:
     """The batch is split over the ranks, so they must divide it."""
     if batch_size % ranks:
@@ -147,6 +165,24 @@ def check_batch_size(batch_size: int, ranks: int) -> None:
         raise InputError(
             f"batch_size {batch_size} cannot be split evenly over {ranks} ranks; use {sizes}"
         )
+
+
+def optimizer_keywords(args: SimpleNamespace) -> dict[str, Any]:
+    """The keywords of `ShardedOptimizer`."""
+
+    def dtype(name: str | None) -> Any:
+        return name if name in (None, "model") else getattr(mx, str(name))
+
+    return {
+        "stage": args.zero_stage,
+        "units": args.units,
+        "master_dtype": dtype(args.master_dtype),
+        "compute_dtype": dtype(args.compute_dtype),
+        "reduce_dtype": dtype(args.reduce_dtype),
+        "max_grad_norm": args.max_grad_norm,
+        "memory_budget": args.memory_budget,
+        "timeout": args.timeout,
+    }
 
 
 def parse_size(size: str | float) -> int:

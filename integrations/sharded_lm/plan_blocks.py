@@ -1,0 +1,87 @@
+"""Tracing a deep model quickly: of many blocks alike, three run and one stands for the rest."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from sharded_optim.plan import Plan
+from sharded_optim.units import walk
+
+
+def _tag() -> mx.array:
+    return mx.array([0, 0])  # Not a scalar, which `mx.compile` would merge with its equals.
+
+
+@dataclass(eq=False)
+class Sample:
+    """A block that stands for `skipped` more. The tags mark its call in the graph."""
+
+    skipped: int
+    start: mx.array = field(default_factory=_tag)
+    end: mx.array = field(default_factory=_tag)
+
+
+class Blocks:
+    """Changes `model` for good. Its blocks get classes of their own, for the trainer to patch."""
+
+    def __init__(self, model: Any, plan: Plan, tokens: mx.array, skip: bool) -> None:
+        self._calls: dict[int, list[Any]] | None = {}
+        self._samples: dict[int, Sample] = {}
+        self._skipped: set[int] = set()
+        blocks = list(model.layers)
+        subclass = functools.cache(self._subclass)
+        for block in blocks:
+            block.__class__ = subclass(type(block))
+        model(tokens)
+        calls, self._calls = self._calls, None
+        owner = {id(place[1]): id(block) for block in blocks for place in walk(block)}
+        owners = {b: {owner.get(id(p.container)) for p in b.params} for b in plan.buckets}
+        shared = {block for found in owners.values() if len(found) > 1 for block in found}
+        trainable = Counter(owner.get(id(p.container)) for p in plan.params if p.trainable)
+        kinds: dict[Any, list[Module]] = {}
+        for block in blocks:
+            seen = calls.get(id(block), [])
+            if skip and len(seen) == 1 and seen[0] and id(block) not in shared:
+                kind = (type(block), seen[0], trainable[id(block)], _structure(block))
+                kinds.setdefault(kind, []).append(block)
+        for alike in (alike for alike in kinds.values() if len(alike) > 3):
+            self._samples[id(alike[-2])] = Sample(len(alike) - 3)
+            for block in alike[1:-2]:
+                self._skipped.add(id(block))
+                block.freeze()
+                block.__class__ = type("Skipped", (type(block),), {"__call__": _pass_on})
+        buckets = [bucket for bucket, found in owners.items() if not found & self._skipped]
+        params = [p for p in plan.params if owner.get(id(p.container)) not in self._skipped]
+        # The plan for the blocks that still run.
+        self.plan = Plan(plan.stage, plan.ranks, params, buckets)
+        self.samples = list(self._samples.values())
+
+    def _subclass(self, base: Any) -> type:
+        def call(block: Module, *args: Any, **kwargs: Any) -> Any:
+            if sample := self._samples.get(id(block)):
+                out = base.__call__(block, mx.depends(args[0], sample.start), *args[1:], **kwargs)
+                return mx.depends(out, sample.end)
+            out = base.__call__(block, *args, **kwargs)
+            if self._calls is not None:
+                given = [_describe(value) for value in (*args, *kwargs.values())]
+                residual = isinstance(out, mx.array) and args and given[0] == _describe(out)
+                self._calls.setdefault(id(block), []).append(residual and tuple(given))
+            return out
+
+        return type(base.__name__, (base,), {"__call__": call})
+
+
+def _describe(value: Any) -> Any:
+    return (value.shape, str(value.dtype)) if isinstance(value, mx.array) else type(value)
+
+
+def _structure(block: Module) -> tuple[Any, ...]:
+    return tuple((name, _describe(value)) for name, *_, value in walk(block))
+
+
+def _pass_on(_: Module, x: mx.array, *__: Any, **___: Any) -> mx.array:
+    return x

@@ -1,0 +1,143 @@
+"""What each stage would cost, which is cheapest, and which settings would make one fit."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from mlx_lm.tuner import trainer
+
+from sharded_lm import plan_step
+from sharded_lm.options import optimizer_keywords
+from sharded_lm.plan_model import Outline
+from sharded_lm.reuse import varied
+from sharded_optim import memory
+from sharded_optim.plan import Plan, Precision, make_plan
+from sharded_optim.testing import rehearse
+from sharded_optim.units import survey
+
+# A peak fits if this much more would: the plan's error is below that.
+MARGIN = 1.1
+_MOST_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Choice:
+    stage: int
+    peak_bytes: int
+    bytes_sent: int
+    kept_units: int = 0
+    # What to tell `ShardedOptimizer` for it to keep those units.
+    memory_budget: int | None = None
+
+
+class Planner:
+    """It rehearses, so `mx.distributed` must be of no other use to this process meanwhile."""
+
+    def __init__(self, args: SimpleNamespace, budget: int) -> None:
+        self.budget, self.outline = budget, Outline(args)
+        self.longest_row = self.outline.longest_row(args)
+        self._peaks: dict[str, plan_step.Peak] = {}
+        self._built: tuple[str, dict[str, Any]] | None = None
+
+    def batch(self, args: SimpleNamespace) -> Any:
+        """One rank's largest micro-batch, padded as the trainer pads it."""
+        tokens = min(self.longest_row or args.max_seq_length, args.max_seq_length)
+        rows = [([0] * tokens, 0)] * (args.batch_size // args.ranks)
+        return next(trainer.iterate_batches(rows, len(rows), args.max_seq_length))
+
+    def plan(self, args: SimpleNamespace, stage: int) -> Plan:
+        """Stage 0 has the parameters and optimizer state of stage 1, and shards none of it."""
+        built, given = self._build(args), optimizer_keywords(args)
+        precision = Precision(given["master_dtype"], given["compute_dtype"], given["reduce_dtype"])
+        params = survey(built["model"], given["units"])
+        precision = precision if stage else Precision("model")
+        return make_plan(params, built["optimizer"], stage or 1, args.ranks, precision)
+
+    def peak(self, args: SimpleNamespace, stage: int, skip_blocks: bool = True) -> plan_step.Peak:
+        key = json.dumps([vars(args), stage, skip_blocks], sort_keys=True)
+        if key not in self._peaks:
+            plan, built = self.plan(args, stage), self._build(args)
+            self._built = None  # Tracing uses the model up.
+            with rehearse(args.ranks) as group:
+                self._peaks[key] = plan_step.trace(
+                    built, plan, stage > 0, self.batch(args), group, skip_blocks
+                )
+        return self._peaks[key]
+
+    def fits(self, peak: int) -> bool:
+        return peak * MARGIN <= self.budget
+
+    def stages(self, args: SimpleNamespace) -> list[int]:
+        """Those among which `auto` chooses."""
+        params = self.plan(args, 3).params
+        return memory.same_arithmetic(params, optimizer_keywords(args)["compute_dtype"])
+
+    def choose(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+        """Of the `stages` that fit, the one that sends least. Stage 3 keeps what it can."""
+        accumulation, plans = args.grad_accumulation_steps, {s: self.plan(args, s) for s in stages}
+        # Keeping units brings stage 3 down to stage 2's traffic at best, so it stays last.
+        for stage in sorted(stages, key=lambda s: memory.bytes_sent(plans[s], accumulation)):
+            plan = plans[stage]
+            if self.fits(memory.footprint(plan).resting):
+                peak = self.peak(args, stage).total
+                if self.fits(peak):
+                    kept = memory.keep_units(plan, int(self.budget - peak * MARGIN))
+                    sent = memory.bytes_sent(plan, accumulation)
+                    if not kept:
+                        return Choice(stage, peak, sent)
+                    budget = memory.budget_to_keep(self.plan(args, stage), kept)
+                    return Choice(stage, peak + kept, sent, memory.kept_units(plan), budget)
+        return None
+
+    def advise(self, args: SimpleNamespace) -> tuple[SimpleNamespace, Choice] | None:
+        """The options nearest to `args` under which a stage fits."""
+        stages = self.stages(args)
+        if choice := self.choose(args, stages):
+            return args, choice
+        for master in dict.fromkeys([args.master_dtype, "model"]):
+            ladder = list(_leaner(varied(args, master_dtype=master)))
+            if self.choose(ladder[-1], [3]):
+                return next((rung, c) for rung in ladder if (c := self.choose(rung, stages)))
+        return self._more_ranks(args, stages)
+
+    def _more_ranks(
+        self, args: SimpleNamespace, stages: list[int]
+    ) -> tuple[SimpleNamespace, Choice] | None:
+        rows = args.batch_size * args.grad_accumulation_steps
+        ranks, room = args.ranks, self.budget / MARGIN
+
+        def shards(options: SimpleNamespace) -> int:
+            held = memory.footprint(self.plan(options, 3), options.grad_accumulation_steps)
+            return held.total - held.gathered
+
+        while ranks <= _MOST_RANKS:
+            lean = varied(args, ranks=ranks, batch_size=ranks, grad_checkpoint=True)
+            lean.grad_accumulation_steps = max(1, round(rows / ranks))
+            if choice := self.choose(lean, stages):
+                return lean, choice
+            # The shards fall as 1/ranks, and the rest of the peak stays.
+            rest = self.peak(lean, 3).total - shards(lean)
+            if rest >= room:
+                break
+            ranks = max(ranks + 1, math.ceil(shards(lean) * ranks / (room - rest)))
+        return None
+
+    def _build(self, args: SimpleNamespace) -> dict[str, Any]:
+        key = json.dumps(vars(args), sort_keys=True)
+        if self._built is None or self._built[0] != key:
+            with rehearse(args.ranks):
+                self._built = key, self.outline.build(args)
+        return self._built[1]
+
+
+def _leaner(args: SimpleNamespace) -> Iterator[SimpleNamespace]:
+    """`args`, then with checkpointing, then with ever smaller micro-batches for one update."""
+    yield args
+    micro = args.batch_size // args.ranks
+    for parts in (parts for parts in range(1, micro + 1) if micro % parts == 0):
+        accumulation = args.grad_accumulation_steps * parts
+        changes = {"batch_size": args.batch_size // parts, "grad_accumulation_steps": accumulation}
+        yield varied(args, grad_checkpoint=True, **changes)

@@ -1,0 +1,16 @@
+"""Calling mlx-lm's own functions with some of their helpers replaced, for that call only."""
+
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+
+def rebound(function: Any, **names: Any) -> Any:
+    """One of mlx-lm's functions, seeing `names` for some globals. mlx-lm itself is unchanged."""
+    return FunctionType(
+        function.__code__, function.__globals__ | names, None, function.__defaults__
+    )
+
+
+def varied(namespace: Any, **names: Any) -> SimpleNamespace:
+    """A copy of a module or of the options, with `names` changed."""
+    return SimpleNamespace(**vars(namespace) | names)

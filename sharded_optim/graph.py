@@ -1,0 +1,140 @@
+"""Reading an unevaluated graph, with its shapes, as `mx.compile` left it.
+
+MLX has no call for this: `export_function` refuses custom gradients, and `export_to_dot` gives
+no shapes. So this reads the `ArrayDesc` of `mlx/array.h`, and finds its fields on a known graph.
+"""
+
+import ctypes
+import functools
+import io
+import itertools
+import math
+import os
+import re
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+_DESC_BYTES = 368
+_HANDLE_BYTES = 16  # An `array` is one shared pointer.
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    shape: tuple[int, ...]
+    itemsize: int
+    producer: "Operation | None" = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    name: str
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+class Graph:
+    """The operations that lead from `given`, which count as evaluated, to `outputs`."""
+
+    def __init__(self, outputs: Sequence[mx.array], given: Iterable[mx.array]) -> None:
+        self._shape_at, self._size_at, self._inputs_at = _offsets()
+        self._values: dict[int, Value] = {}
+        names = _primitive_names(outputs)
+        pending, seen = list(map(_address, outputs)), set(map(_address, given))
+        while pending:
+            if (address := pending.pop()) in seen:
+                continue
+            desc = ctypes.string_at(address, _DESC_BYTES)
+            (primitive,) = struct.unpack_from("Q", desc, self._size_at + 16)
+            outs = _handles(desc, self._inputs_at + 24)
+            outs.insert(
+                struct.unpack_from("I", desc, self._inputs_at + 48)[0] * bool(outs), address
+            )
+            seen.update(outs)
+            if primitive:
+                ins = _handles(desc, self._inputs_at)
+                operation = Operation(
+                    names[primitive], [*map(self._at, ins)], [*map(self._at, outs)]
+                )
+                for value in operation.outputs:
+                    value.producer = operation
+                pending += ins
+        self.outputs = [self.value(array) for array in outputs]
+
+    def value(self, array: mx.array) -> Value:
+        return self._at(_address(array))
+
+    def _at(self, address: int) -> Value:
+        if address not in self._values:
+            desc = ctypes.string_at(address, _DESC_BYTES)
+            shape = tuple(memoryview(_vector(desc, self._shape_at)).cast("i"))
+            self._values[address] = Value(shape, desc[self._size_at + 12])
+        return self._values[address]
+
+
+def _address(array: mx.array) -> int:
+    # A nanobind object starts with the offset of its C++ value, after Python's own header.
+    offset = ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
+    return ctypes.c_uint64.from_address(id(array) + offset).value
+
+
+def _vector(desc: bytes, offset: int) -> bytes:
+    begin, end = struct.unpack_from("QQ", desc, offset)
+    return ctypes.string_at(begin, end - begin) if end > begin else b""
+
+
+def _handles(desc: bytes, offset: int) -> list[int]:
+    return list(memoryview(_vector(desc, offset)).cast("Q")[::2])
+
+
+def _primitive_names(outputs: Sequence[mx.array]) -> dict[int, str]:
+    dot = io.StringIO()
+    mx.export_to_dot(dot, *outputs)
+    return {int(at): name for at, name in re.findall(r'(\d+) \[label ="(\w+)', dot.getvalue())}
+
+
+def _peek(address: int, size: int) -> bytes:
+    """Through a pipe, so that a bad address is an OSError and not a crash."""
+    reader, writer = os.pipe()
+    try:
+        return os.read(reader, os.write(writer, (ctypes.c_char * size).from_address(address)))
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+@functools.cache
+def _offsets() -> tuple[int, int, int]:
+    """Where `shape`, `size` and `inputs` lie. The other fields that we read are their neighbours."""
+    parts: Any = mx.depends([mx.zeros((1, 7, 11), mx.float16)] * 13, [mx.array(0)])
+    probe = mx.concatenate(parts)
+    try:
+        desc, last = (_peek(_address(array), _DESC_BYTES) for array in (probe, parts[-1]))
+        words, last_words = (list(memoryview(raw).cast("Q")) for raw in (desc, last))
+        # A vector is the pointers to its start and its end.
+        spans = [end - start for start, end in itertools.pairwise(words)]
+        shape, size = spans.index(4 * probe.ndim), words.index(probe.size)
+        inputs = spans.index(13 * _HANDLE_BYTES, size)
+        sound = (
+            _peek(words[shape], spans[shape]) == struct.pack("3i", *probe.shape)
+            and desc[8 * size + 12] == probe.itemsize
+            and _primitive_names([probe]).get(words[size + 2]) == "Concatenate"
+            and _peek(words[inputs], 8) == struct.pack("Q", _address(parts[0]))
+            and last_words[inputs + 4] - last_words[inputs + 3] == 12 * _HANDLE_BYTES
+            and last_words[inputs + 6] % 2**32 == 12
+        )
+    except (OSError, ValueError, IndexError, OverflowError):
+        sound = False
+    if not sound:
+        raise ValueError(
+            "The planner cannot read the graphs of this MLX release. Upgrade sharded-optim, or "
+            "name a stage and leave memory_budget unset."
+        )
+    return 8 * shape, 8 * size, 8 * inputs
