@@ -14,6 +14,7 @@ from .backends import Group, backend_of
 
 # NCCL has no type for these, so they travel as bytes.
 _AS_BYTES = (mx.bool_, mx.int16, mx.uint16, mx.complex64)
+_SHORTCUT = 16
 
 
 def depends(arrays: Sequence[mx.array], on: Sequence[mx.array]) -> list[mx.array]:
@@ -32,10 +33,18 @@ class Collectives:
         self.simulated = hasattr(group, "backend")
         on_gpu = self.backend.on_gpu and not self.simulated
         self.stream = mx.default_stream(mx.Device(mx.gpu if on_gpu else mx.cpu))
-        # A scalar that is available only after every collective issued so far.
         self.tail = mx.array(0)
         # A hash of the collectives issued since the ranks last compared it, 0 for none.
         self.schedule = 0
+
+    @property
+    def tail(self) -> mx.array:
+        """A scalar that is available only after every collective issued so far."""
+        return self._tail
+
+    @tail.setter
+    def tail(self, link: mx.array) -> None:
+        self._tail, self._length, self._marks = link, 0, list[mx.array]()
 
     @property
     def overlaps(self) -> bool:
@@ -45,7 +54,7 @@ class Collectives:
     def follow(self, arrays: Sequence[mx.array]) -> None:
         """Put later collectives after `arrays`."""
         with mx.stream(self.stream):
-            (self.tail,) = depends([self.tail], arrays)
+            self._extend(depends([self.tail], arrays)[0])
 
     def gather(self, shard: mx.array, label: str, dtype: mx.Dtype | None = None) -> mx.array:
         """Every rank's flat `shard`, end to end, cast to `dtype` before it travels."""
@@ -97,8 +106,22 @@ class Collectives:
 
     def _leave(self, array: mx.array) -> mx.array:
         # The link is a sibling of the result, so the chain never keeps a large buffer alive.
-        self.tail, array = depends([self.tail, mx.stop_gradient(array)], [self.tail])
+        link, array = depends([self.tail, mx.stop_gradient(array)], [self.tail])
+        self._extend(link)
         return array
+
+    def _extend(self, link: mx.array) -> None:
+        """Make `link` the tail. Now and then, add shortcuts to earlier links, furthest first.
+
+        MLX walks graphs recursively, and a large model's chain would overflow its stack.
+        """
+        self._length += 1
+        if self._length % _SHORTCUT == 0:
+            # A binary counter: a mark stands for 1, 2, 4... runs of links.
+            count = self._length // _SHORTCUT
+            (link,) = depends([mx.array(0)], [*self._marks, link])
+            self._marks = [*self._marks[: count.bit_count() - 1], link]
+        self._tail = link
 
     def _all_gather(self, flat: mx.array) -> mx.array:
         if flat.dtype in _AS_BYTES:

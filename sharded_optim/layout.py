@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from .workarounds import paced
+
 # The cap on a message, in elements: 32 MiB of float32.
 PIECE_ELEMENTS = 2**23
 # Tensors start at multiples of this, because GPU kernels read aligned vectors.
@@ -140,10 +142,11 @@ class Layout:
         return [piece.pack(wholes, dtype, rank) for piece in self.pieces]
 
     def unpack(self, flats: Sequence[mx.array]) -> dict[Tensor, mx.array]:
-        return {
-            tensor: join([s.within(flats[index]) for index, s in places]).reshape(tensor.shape)
-            for tensor, places in self.places.items()
-        }
+        wholes = {}
+        for tensor, places in self.places.items():
+            flat = join([segment.within(flats[index]) for index, segment in places])
+            wholes[tensor] = (paced(flat) if len(places) > 1 else flat).reshape(tensor.shape)
+        return wholes
 
 
 @dataclass(frozen=True)

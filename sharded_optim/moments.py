@@ -1,5 +1,6 @@
 """The wrapped optimizer's state, sharded, and its arithmetic under each kind of rule."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +12,14 @@ from mlx.utils import tree_unflatten
 from .collectives import depends
 from .layout import Layout, Sharded, Tensor
 from .plan import Bucket
-from .rules import STATE_KEY, Rule, apply_single, leaves, own_state, state_of
+from .rules import STATE_KEY, Rule, apply_single, leaves, state_of
 from .store import Store
 from .units import flatten, walk
+from .workarounds import paced
 
 Shards = list[mx.array]
+# Empty nodes between the updates of two pieces. More saves no more memory.
+_PACE = 32
 
 
 def _rule(bucket: Bucket) -> Rule:
@@ -86,7 +90,11 @@ class Moments:
 
     def step(self, gradients: dict[Bucket, Shards], apply: mx.array) -> None:
         """Update every bucket. Where `apply` is false, all stays as it was."""
-        before = {optimizer: flatten(own_state(optimizer)) for optimizer in self.optimizers}
+        # Copies, because `+=` changes an array in place.
+        before = {
+            optimizer: {name: copy.copy(value) for name, _, _, value in state_places(optimizer)}
+            for optimizer in self.optimizers
+        }
         for optimizer in self.optimizers:
             if optimizer not in self._trees:
                 optimizer.apply_gradients({}, {})  # Advances the step and the schedules.
@@ -100,8 +108,8 @@ class Moments:
         self._previous = []
         for optimizer, old in before.items():
             for name, container, key, value in state_places(optimizer):
-                if isinstance(old.get(name), mx.array) and value is not old[name]:
-                    container[key] = mx.where(apply, value, old[name])
+                # State that an optimizer first makes in a skipped update starts from zero.
+                container[key] = mx.where(apply, value, old.get(name, mx.zeros_like(value)))
 
     def _initialize(self, bucket: Bucket) -> None:
         optimizer, masters = _rule(bucket).optimizer, self.store.masters(bucket)
@@ -133,7 +141,7 @@ class Moments:
         for index, gradient in enumerate(gradients):
             inputs = [masters[index], *(shards[index] for shards in groups.values())]
             # One piece after another, so that old and new state never coexist in bulk.
-            master, *moments = depends(inputs, [apply, *self._previous])
+            master, *moments = depends(inputs, [self._turn(apply)])
             old = dict(zip(groups, moments))
             new, state = apply_single(_rule(bucket).optimizer, gradient, master, old)
             masters[index] = _choose(apply, new, master)
@@ -141,6 +149,10 @@ class Moments:
                 shards[index] = _choose(apply, state[key], old[key])
             self._previous = [masters[index], *(shards[index] for shards in groups.values())]
         return masters
+
+    def _turn(self, apply: mx.array) -> mx.array:
+        """A link that is ready once the previous piece is updated."""
+        return paced(depends([mx.array(0)], [apply, *self._previous])[0], _PACE)
 
     def _by_tensor(self, bucket: Bucket, gradients: Shards, apply: mx.array) -> Shards:
         """Each rank updates some of the tensors whole, and a reduce-scatter hands them out."""

@@ -97,6 +97,18 @@ class ShardedOptimizer(Optimizer):
         self._state = optimizer.state
         self._state[STATE_KEY] = self._sharding.state
 
+    def __getattr__(self, name: str) -> Any:
+        """Settings such as `weight_decay` are the wrapped optimizer's."""
+        if name.startswith("_") or hasattr(type(self), name):
+            return super().__getattribute__(name)
+        return getattr(self._optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._optimizer, name, value)
+
     @property
     def stage(self) -> int:
         """The stage in use."""

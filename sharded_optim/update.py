@@ -5,10 +5,11 @@ from typing import Any
 import mlx.core as mx
 
 from .backward import squared_norm
+from .collectives import depends
 from .layout import Tensor
 from .moments import Moments, Shards
 from .plan import Bucket
-from .pulse import STEP, Pulse
+from .pulse import STEP, UPDATE, Pulse
 from .status import Fault
 from .store import Store
 from .tokens import RANK_SPREAD, Ledger, token_shape
@@ -54,7 +55,7 @@ class Update:
             self.pulse.announce(STEP)
             return
         # Uncompiled, the verdict can be read before anything changes.
-        self.pulse.announce(STEP if self.plan.stage == 1 else "an update")
+        self.pulse.announce(STEP if self.plan.stage == 1 else UPDATE)
         self.pulse.check()
         self.moments.step(true, apply)
         self.pulse.extend()
@@ -137,12 +138,13 @@ class Update:
         if not self.plan.tokens:
             return {}
         each: dict[Tensor, mx.array] = dict(zip(self.plan.tokens, unstack(factors)))
-        return {
-            bucket: [
-                (shard * piece.spread(each, self.comm.rank)).astype(bucket.master_dtype)
-                if shard.size
-                else mx.zeros(piece.shard_size, bucket.master_dtype)
-                for piece, shard in zip(bucket.layout.pieces, shards)
-            ]
-            for bucket, shards in self.store.gradients.items()
-        }
+        true: dict[Bucket, Shards] = {}
+        for bucket, shards in self.store.gradients.items():
+            true[bucket] = []
+            for piece, shard in zip(bucket.layout.pieces, shards):
+                shard = shard if shard.size else mx.zeros(piece.shard_size)
+                # Or `mx.compile` would keep the float32 copy that the norm was taken from.
+                (shard,) = depends([shard], [each[piece.segments[0].tensor]])
+                scaled = shard * piece.spread(each, self.comm.rank)
+                true[bucket].append(scaled.astype(bucket.master_dtype))
+        return true

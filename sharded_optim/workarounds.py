@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 _local = threading.local()
+_CPU_RUN_AHEAD = 110
 
 
 def _placeholder(abort: bool) -> mx.array:
@@ -56,7 +57,9 @@ def value_of(array: mx.array) -> Any:
     """`array.tolist()`, or None while `mx.compile` has a placeholder in its place."""
     try:
         mx.eval(array)
-    except (ValueError, RuntimeError):
+    except (ValueError, RuntimeError) as error:
+        if not str(error).startswith("[eval]"):
+            raise  # An error from a stream, which is thrown only once.
         return None
     return array.tolist()
 
@@ -89,6 +92,21 @@ def listening_tuple(listener: Callable[[mx.array], None]) -> type[tuple[mx.array
             return self
 
     return Listening
+
+
+def paced(array: mx.array, nodes: int = _CPU_RUN_AHEAD) -> mx.array:
+    """`array`, behind a run of empty nodes, so that what made it is freed before it is used.
+
+    The CPU backend allocates a node's output when it queues the node, up to a hundred nodes
+    before it runs, and frees the inputs only afterwards.
+    """
+    if mx.default_device().type != mx.cpu:
+        return array
+    link: Any = mx.depends(mx.array(0), array)
+    for _ in range(nodes):
+        link = mx.depends(link, link)
+    result: Any = mx.depends(array, link)
+    return result  # type: ignore[no-any-return]
 
 
 def random_key() -> mx.array:

@@ -1,5 +1,11 @@
 import pytest
 
+from tests.support.kernels import precompile_header
+
+
+def pytest_sessionstart():
+    precompile_header()
+
 
 @pytest.fixture(autouse=True)
 def unpatched_blocks():

@@ -1,0 +1,185 @@
+"""Memory, measured by MLX's allocator."""
+
+import gc
+import itertools
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import numpy as np
+import psutil
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.tuner import trainer
+
+from sharded_optim.testing import rehearse
+from tests.support import cluster, models
+from tests.support.parity import wrap
+
+WIDTH = 256
+BLOCK = (4 + 3 * 2) * WIDTH**2
+
+
+def active():
+    gc.collect()
+    mx.synchronize()
+    return mx.get_active_memory()
+
+
+def nbytes(tree):
+    return sum(array.nbytes for _, array in tree_flatten(tree))
+
+
+def compiled_step(model, optimizer):
+    state = [model.state, optimizer.state]
+    gradient = nn.value_and_grad(model, trainer.default_loss)
+
+    @partial(mx.compile, inputs=state, outputs=state)
+    def step(tokens):
+        loss, gradients = gradient(model, tokens, mx.array([[0, 1000]]))
+        optimizer.update(model, nn.average_gradients(gradients))
+        return loss
+
+    return lambda length=2: mx.eval(step(mx.ones((1, length + 1), mx.int32)), state)
+
+
+def measure(stage, kind="all", layers=4, dtype=mx.float32, **keywords):
+    """Bytes between steps, the peak of a step, and the bytes of the whole model."""
+    before = active()
+    model = models.tuned(models.llama(layers, WIDTH, dtype=dtype), kind)
+    size = nbytes(model.parameters())
+    step = compiled_step(model, wrap(optim.AdamW(1e-5), model, stage, **keywords))
+    step()
+    between = active() - before
+    mx.reset_peak_memory()
+    step()
+    return between, mx.get_peak_memory() - before, size
+
+
+def rehearsed(ranks, *args, **keywords):
+    with rehearse(ranks):
+        return measure(*args, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("stage", "master_dtype", "whole", "sharded"),
+    [(1, mx.float32, 2, 12), (2, mx.float32, 2, 12), (3, mx.float32, 0, 12), (3, "model", 0, 6)],
+)
+def test_state_between_steps_falls_as_one_over_n(stage, master_dtype, whole, sharded):
+    for ranks in (2, 8):
+        between, _, size = rehearsed(
+            ranks, stage, layers=2, dtype=mx.bfloat16, master_dtype=master_dtype
+        )
+        assert between / (size / 2) == pytest.approx(whole + sharded / ranks, rel=0.02)
+
+
+def growth_with_depth(stage, kind):
+    """What 12 more blocks add to a step's peak, beyond their shards, in whole blocks."""
+    (low, low_peak, _), (high, high_peak, _) = (rehearsed(4, stage, kind, n) for n in (4, 16))
+    gradient_shards = 12 / 4 if kind == "all" else 0
+    return ((high_peak - high) - (low_peak - low)) / (4 * BLOCK) - gradient_shards
+
+
+@pytest.mark.parametrize("kind", ["all", "lora"])
+def test_gathered_weights_and_whole_gradients_do_not_pile_up_with_depth(kind):
+    assert growth_with_depth(3, kind) < 1
+
+
+def test_the_depth_check_notices_weights_that_are_not_released(monkeypatch):
+    monkeypatch.setattr("sharded_optim.engine.is_replayable", lambda *_: False)
+    assert growth_with_depth(3, "lora") > 8
+
+
+def test_validation_holds_few_units():
+    with rehearse(4):
+        model = models.llama(16, WIDTH)
+        optimizer = wrap(optim.SGD(0.1), model, 3)
+        before = active()
+        mx.reset_peak_memory()
+        mx.eval(model(mx.ones((1, 2), mx.int32)))
+    assert optimizer.stage == 3
+    assert mx.get_peak_memory() - before < 3 * 4 * BLOCK
+
+
+def test_a_quantized_base_takes_a_quarter_plus_three_units():
+    layers = 16
+    _, peak, size = rehearsed(4, 3, "qlora", layers)
+    _, stock_peak, _ = rehearsed(4, 0, "qlora", layers)
+    rest = stock_peak - size  # Activations and the adapters' training state.
+    assert peak - rest <= size / 4 + 3 * size / layers < size / 2
+
+
+def test_the_update_never_holds_old_and_new_state():
+    between, peak, size = rehearsed(2, 3, layers=40)
+    # Old and new state together would add 1.5 times the model.
+    assert peak - between < size / 2 + 0.25 * size
+
+
+def test_loading_lazily_peaks_at_a_quarter_plus_one_unit(tmp_path):
+    path = str(tmp_path / "model.safetensors")
+    models.llama(12, WIDTH).save_weights(path)
+    before = active()
+    mx.reset_peak_memory()
+    with rehearse(4):
+        model = models.tuned(models.llama(12, WIDTH).load_weights(path), "lora")
+        size = nbytes(model.parameters())
+        wrap(optim.SGD(0.1), model, 3)
+        adapters = nbytes(model.trainable_parameters())
+    # Adapters stay whole, beside a shard of their momentum. The unit is held with its own shard.
+    assert mx.get_peak_memory() - before < size / 4 + 1.25 * 4 * BLOCK + adapters
+
+
+def real_peak():
+    return measure(3, layers=16)[1]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_rehearsal_is_within_five_percent_of_real_ranks(ranks, tmp_path):
+    real = cluster.launch(ranks, real_peak, tmp_path)
+    assert rehearsed(ranks, 3, layers=16)[1] == pytest.approx(real[0], rel=0.05)
+
+
+def test_memory_levels_off_over_steps_of_varying_length():
+    with rehearse(2):
+        model = models.llama(2, 64)
+        step, levels = compiled_step(model, wrap(optim.AdamW(1e-5), model, 3)), []
+        for length in itertools.islice(itertools.cycle([2, 9, 17, 4, 12]), 100):
+            step(length)
+            mx.synchronize()
+            cached = mx.get_cache_memory()
+            levels.append((mx.get_active_memory(), cached, psutil.Process().memory_info().rss))
+    early, late = np.max(levels[20:60], axis=0), np.max(levels[60:], axis=0)
+    assert np.all(late <= early * [1.001, 1.25, 1.02])
+
+
+def test_a_bare_trainers_save_is_freed_before_the_next_step(tmp_path):
+    peaks = []
+
+    class Peaks:
+        def on_train_loss_report(self, _):
+            peaks.append(mx.get_peak_memory())
+            mx.reset_peak_memory()
+
+    def batches(**_):
+        while True:
+            mx.reset_peak_memory()  # After the save, and before the step.
+            yield mx.ones((1, 3), mx.int32), mx.array([[0, 2]])
+
+    with rehearse(2):
+        model = models.llama(8, WIDTH)
+        size, optimizer = nbytes(model.parameters()), wrap(optim.AdamW(1e-5), model, 3)
+        args = trainer.TrainingArgs(iters=4, steps_per_report=1, steps_per_save=2)
+        args.adapter_file, before = tmp_path / "adapters.safetensors", active()
+        trainer.train(
+            model, optimizer, None, args=args, iterate_batches=batches, training_callback=Peaks()
+        )
+    # The third step starts with the copy, which is no larger than the model, and then drops it.
+    assert peaks[2] < max(before + 1.02 * size, peaks[1] + 0.4 * size)
+    assert active() - before < 0.02 * size
+
+
+def test_a_dropped_optimizer_and_model_leave_nothing_behind():
+    before = active()
+    rehearsed(2, 3, layers=2)
+    assert active() - before < 1000

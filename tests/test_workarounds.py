@@ -1,0 +1,96 @@
+"""Each of these fails if MLX stops behaving as a workaround needs."""
+
+import mlx.core as mx
+import numpy as np
+
+from sharded_optim import wide, workarounds
+from tests.support import cluster
+
+
+def seen_inside(transform, probe):
+    seen = []
+    transform(lambda x: (seen.append(probe(x)), x)[1])(mx.array(1.0))
+    return seen[0]
+
+
+def test_tracing_is_true_only_inside_a_transform():
+    assert not workarounds.tracing()
+    assert seen_inside(mx.grad, lambda _: workarounds.tracing())
+    assert seen_inside(mx.compile, lambda _: workarounds.tracing())
+
+
+def test_compiled_inputs_are_told_from_values():
+    assert seen_inside(mx.compile, lambda x: workarounds.from_compile([x + 1]))
+    assert not seen_inside(mx.grad, lambda x: workarounds.from_compile([x + 1]))
+    assert seen_inside(mx.compile, workarounds.value_of) is None
+    assert seen_inside(mx.grad, workarounds.value_of) == 1.0
+
+
+def test_compile_rebuilds_a_captured_tuple_on_every_call():
+    heard = []
+    state = [
+        workarounds.listening_tuple(lambda a: heard.append(workarounds.value_of(a)))([mx.array(0)])
+    ]
+
+    def step():
+        state[0] = type(state[0])([state[0][0] + 1])
+
+    compiled = mx.compile(step, inputs=state, outputs=state)
+    compiled(), compiled()
+    assert [value for value in heard if value is not None] == [0, 1, 2]
+    assert None in heard
+
+
+def test_random_key_can_be_put_back():
+    key = workarounds.random_key()
+    assert workarounds.random_key() is key
+    first = mx.random.normal((3,))
+    assert workarounds.random_key() is not key
+    workarounds.set_random_key(key.tolist())
+    assert mx.random.normal((3,)).tolist() == first.tolist()
+
+
+def test_dropping_a_buffer_frees_it():
+    array = mx.random.normal((2**18,))
+    mx.eval(array)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    workarounds.drop_buffer(array)
+    assert before - mx.get_active_memory() > 0.99 * 2**20
+
+
+def test_checkpoint_hands_back_the_same_buffer():
+    array = mx.array([1.0, 2.0])
+    assert workarounds.same_buffer(mx.checkpoint(lambda x: x)(array), array)
+    assert not workarounds.same_buffer(array * 1, array)
+
+
+def all_sum_is_seen():
+    x = mx.ones(2) * 2
+    return [workarounds.follows_all_sum(y) for y in (x, mx.distributed.all_sum(x) / 2)]
+
+
+def test_an_all_sum_shows_in_the_graph(tmp_path):
+    assert cluster.launch(2, all_sum_is_seen, tmp_path) == [[False, True]] * 2
+
+
+def test_one_gate_over_many_values_sees_and_replaces_every_cotangent():
+    calls = []
+
+    def vjp(primals, cotangents):
+        calls.append([c.item() for c in cotangents])
+        return [10 * c for c in cotangents]
+
+    def loss(values):
+        return sum(i * v for i, v in enumerate(wide.gate_all(values, vjp)) if not 8 <= i < 16)
+
+    expected = [0 if 8 <= i < 16 else i for i in range(20)]
+    assert [g.item() for g in mx.grad(loss)([mx.array(1.0) for _ in range(20)])] == [
+        10 * e for e in expected
+    ]
+    assert calls == [expected]
+
+
+def test_unstack_keeps_the_order():
+    rows = mx.arange(150).reshape(75, 2)
+    np.testing.assert_array_equal(mx.stack(wide.unstack(rows)), rows)
