@@ -58,6 +58,7 @@ class Engine:
         self._unit_of = {id(m): path for path, m in modules_of(model).items() if path in self.units}
         self._stack: list[Module] = []
         self._leaf: Module | None = None
+        self._input: mx.array | None = None
         self._gathers = self._events = 0
         self.reset()
         pulse.on_boundary.append(self.reset)
@@ -149,7 +150,7 @@ class Engine:
     def _release(self) -> None:
         self._open: dict[str, Gathered] = {}
         self._regathered: dict[int, dict[Tensor, mx.array]] = {}
-        self._input: mx.array | None = None
+        self._input = None
         self._pin: mx.array | None = None
 
     def _in_call_of(self, unit: str) -> bool:
@@ -165,12 +166,12 @@ class Engine:
             )
 
     def _dispatch(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
-        if module is self.model and self.backward and self.pulse.status.scales_loss:
-            if len(self._stack) == 1:
-                self._open.clear()
-                out = scaled_call(method, module, arguments, self.backward)
-                self._open.clear()
-                return out
+        is_root = module is self.model and len(self._stack) == 1
+        if is_root and self.backward and self.pulse.status.scales_loss:
+            self._open.clear()
+            out = scaled_call(method, module, arguments, self.backward)
+            self._open.clear()
+            return out
         own = self.sites.get(id(module))
         inputs = [key for key, value in arguments.items() if is_float(value)]
         if not own or not inputs or not is_replayable(module, arguments):

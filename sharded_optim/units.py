@@ -44,7 +44,7 @@ def flatten(tree: Any) -> dict[str, Any]:
 def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any, Any]]:
     """(path, container, key, value) for all that `Module.parameters` visits, in its order."""
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-        if isinstance(node, Module) and key.startswith("_"):
+        if isinstance(node, Module) and str(key).startswith("_"):
             continue
         name = f"{path}.{key}" if path else str(key)
         yield name, node, key, value

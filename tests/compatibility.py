@@ -37,8 +37,8 @@ SECTIONS = [
     (
         "Architectures",
         "mlx-lm architecture",
-        """A tiny float32 instance of each trains with SGD at stage 3 on two fake ranks: fully, fully
-with gradient checkpointing, and with LoRA.
+        """A tiny float32 instance of each trains with SGD at stage 3 on two fake ranks: fully,
+fully with gradient checkpointing, and with LoRA.
 
 "Released" is the share of the weights' bytes that is not in memory when backward begins, measured
 without checkpointing. The rest is the unit used last (backward needs it at once), LoRA adapters,

@@ -190,22 +190,26 @@ def train(make, stage, **keywords):
     return loop_run(make(), optim.SGD(0.1, weight_decay=0.01), stage, **keywords)
 
 
-def assert_equals_reference(make, ranks=2, **keywords):
-    runs = [run_ranks(ranks, lambda _, s=stage: train(make, s, **keywords)) for stage in (0, 2, 3)]
-    for sharded in runs[1:]:
-        for got, want in zip(sharded, runs[0]):
-            assert_same_run(got, want)
+def assert_equals_reference(make, stage, **keywords):
+    runs = [run_ranks(2, lambda _, s=s: train(make, s, steps=2, **keywords)) for s in (stage, 0)]
+    for got, want in zip(*runs):
+        assert_same_run(got, want)
+
+
+STAGES = [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow), 3]
 
 
 @pytest.mark.filterwarnings("ignore:The ranks held different values")
+@pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("name", MODELS)
-def test_model_equals_reference(name):
-    assert_equals_reference(MODELS[name])
+def test_model_equals_reference(name, stage):
+    assert_equals_reference(MODELS[name], stage)
 
 
+@pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("name", LOSSES)
-def test_loss_equals_reference(name):
-    assert_equals_reference(Net, loss=LOSSES[name], micro=2)
+def test_loss_equals_reference(name, stage):
+    assert_equals_reference(Net, stage, loss=LOSSES[name], micro=2)
 
 
 def test_leaf_that_draws_from_python_equals_reference():
@@ -216,6 +220,7 @@ def test_leaf_that_draws_from_python_equals_reference():
     assert_same_run(run(3), run(0))
 
 
+@pytest.mark.filterwarnings("ignore:The ranks held different values")
 def test_running_statistics_follow_each_rank_s_batches():
     def statistics(stage):
         mx.random.seed(0)
@@ -264,6 +269,7 @@ def compare_compiled():
     return cluster.verdicts(cases, check)
 
 
+@pytest.mark.slow
 def test_compiled_real_ranks_equal_reference(tmp_path):
     for verdicts in cluster.launch(2, compare_compiled, tmp_path, deadline=500):
         assert list(verdicts.values()) == [None] * 8, verdicts

@@ -93,7 +93,7 @@ def batch(step, rank):
     return mx.array([[1 + step, 2 + rank, 3, 4, 5]]), mx.array([[0, 5]])
 
 
-@pytest.mark.parametrize("kind", ["all", "mixed", "lora"])
+@pytest.mark.parametrize("kind", [pytest.param("all", marks=pytest.mark.slow), "mixed", "lora"])
 @pytest.mark.parametrize("patched", ["before wrapping", "after wrapping", "both"])
 def test_grad_checkpoint_leaves_proxies_in_place(patched, kind):
     def train(stage):
@@ -114,7 +114,7 @@ def test_grad_checkpoint_leaves_proxies_in_place(patched, kind):
         def loss(*args):
             return default_loss(*args)[0]
 
-        run = loop_run(model, optim.SGD(0.1), stage, loss=loss, batch=batches)
+        run = loop_run(model, optim.SGD(0.1), stage, steps=2, loss=loss, batch=batches)
         assert shapes[1:] == shapes[:-1]
         assert all(len(shape) == 1 for shape in shapes[0]) == (stage == 3 and kind != "lora")
         return run

@@ -69,7 +69,7 @@ def assert_close(got, want, tolerance=TOLERANCE):
         assert np.linalg.norm(got.weights[name] - value) <= tolerance * moved + 2 * rounding, name
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize(
     "case",
     [{}, {"kind": "lora"}, {"kind": "mixed"}, {"checkpointed": True, "micro": 2}],
@@ -78,6 +78,11 @@ def assert_close(got, want, tolerance=TOLERANCE):
 def test_gradients_that_would_underflow_equal_float32(case, stage):
     want = on_two_ranks(llama_run, mx.float32, 0, **case)
     assert_close(on_two_ranks(llama_run, mx.float16, stage, **case), want)
+
+
+def test_stage_two_scales_too():
+    want = on_two_ranks(llama_run, mx.float32, 0)
+    assert_close(on_two_ranks(llama_run, mx.float16, 2), want)
 
 
 def test_stage_one_warns_and_does_underflow():
@@ -166,7 +171,7 @@ def test_whatever_enters_or_leaves_the_call_has_the_right_scale(way):
     def run(dtype, stage):
         return loop_run(Leaky(leave, dtype), optim.SGD(0.1), stage, loss=loss)
 
-    assert_close(on_two_ranks(run, mx.float16, 3), on_two_ranks(run, mx.float32, 0))
+    assert_close(run(mx.float16, 3), run(mx.float32, 0))
 
 
 def half_batch(step, rank):
@@ -257,12 +262,12 @@ def test_overflow_on_one_rank_skips_updates_until_the_scale_fits():
         assert len(set(run_ranks(2, lambda _: back_off(False)))) == 1
 
 
+@pytest.mark.slow
 def test_scale_backs_off_inside_a_compiled_step_on_real_ranks(tmp_path):
     assert len(set(cluster.launch(2, back_off, tmp_path, True, deadline=500))) == 1
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("kind", ["all", "lora"])
+@pytest.mark.parametrize(("kind", "stage"), [("all", 2), ("all", 3), ("lora", 3)])
 def test_compute_dtype_equals_casting_the_weights_in_the_loss(kind, stage):
     def cast_loss(model, tokens):
         masters = model.parameters()

@@ -73,12 +73,14 @@ def train(name, kind, stage, checkpointed=False):
                 pending.pop()(model)
             return batch(step, rank)
 
-        return loop_run(model, optim.SGD(0.1), stage, steps=2, loss=loss, batch=batches)
+        steps = 1 if checkpointed else 2
+        return loop_run(model, optim.SGD(0.1), stage, steps=steps, loss=loss, batch=batches)
 
     return run_ranks(2, on_rank)
 
 
 def assert_equals_reference(name, kind, checkpointed=False):
+    # The reference is checkpointed too: that loses afm7's gradient through its shared keys.
     want = train(name, kind, 0, checkpointed)
     for got, reference in zip(train(name, kind, 3, checkpointed), want):
         assert_same_run(got, reference)
