@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
+from mlx.nn.layers.normalization import BatchNorm
 from mlx.optimizers.optimizers import Optimizer
 
 from .layout import Layout, Tensor
@@ -153,6 +154,8 @@ def _check(params: list[Param], stage: int, precision: Precision) -> None:
 def _is_proxied(param: Param, stage: int, small: bool, precision: Precision) -> bool:
     if stage == 1 or not isinstance(param.container, Module):
         return False  # Reads from a plain list or dict cannot be intercepted.
+    if isinstance(param.container, BatchNorm) and param.key.startswith("running_"):
+        return False  # Forward changes them.
     if precision.compute_of(param) != param.dtype:
         return True
     if param.trainable:
