@@ -6,6 +6,7 @@ and the model's attributes, where an auxiliary loss is often left. Global variab
 """
 
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +17,8 @@ from .backward import BackwardPass
 from .derivatives import Arrays, is_float, with_vjp
 from .leaves import Method, call
 from .rules import STATE_KEY
+
+_OPAQUE = (str, int, float, type, ModuleType, Optimizer)
 
 
 class _Replacer:
@@ -32,16 +35,15 @@ class _Replacer:
             if all(new is old for new, old in zip(items, value)):
                 return value
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if isinstance(value, str | int | float | type | Optimizer) or id(value) in self._seen:
+        if isinstance(value, _OPAQUE) or id(value) in self._seen:
             return value
         self._seen.add(id(value))
         if isinstance(value, dict | list):
             self._entries(value)
-        if isinstance(value, Module) or not (callable(value) or hasattr(value, "__spec__")):
-            for name in getattr(type(value), "__slots__", ()):
-                if (new := self(old := getattr(value, name, None))) is not old:
-                    object.__setattr__(value, name, new)
-            self._entries(getattr(value, "__dict__", {}))
+        for name in getattr(type(value), "__slots__", ()):
+            if (new := self(old := getattr(value, name, None))) is not old:
+                object.__setattr__(value, name, new)
+        self._entries(getattr(value, "__dict__", {}))
         return value
 
     def _entries(self, container: Any) -> None:
@@ -58,21 +60,16 @@ def scaled_call(
     """Call the root. Whatever leaves the call is scaled, and whatever enters it is unscaled."""
     scale = mx.stop_gradient(backward.status.scale)
     backward.scaled = True
-    entered: dict[int, tuple[mx.array, mx.array]] = {}
     left: dict[int, mx.array] = {}
 
     def entering(x: mx.array) -> mx.array:
-        (inside,) = with_vjp([x], [x], lambda _, cots: [(cots[0] / scale).astype(cots[0].dtype)])
-        entered[id(inside)] = inside, x
-        return inside
+        return with_vjp([x], [x], lambda _, cots: [(cots[0] / scale).astype(cots[0].dtype)])[0]
 
     def leaving(x: mx.array, dtype: mx.Dtype | None = None) -> mx.array:
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
             backward.begun = True
             return [(cotangents[0] * scale).astype(primals[0].dtype)]
 
-        if id(x) in entered:
-            return entered[id(x)][1]
         if id(x) not in left:
             (x,) = with_vjp([x], [x.astype(dtype or x.dtype)], vjp)
             left[id(x)] = x
@@ -89,4 +86,5 @@ def scaled_call(
         # In float32, or the loss's own gradient would underflow before it is scaled.
         return _Replacer(lambda x: leaving(x, mx.float32), spared)(call(method, root, arguments))
     finally:
+        # Also what only entered: it may have been changed in place, and otherwise the two cancel.
         _Replacer(leaving, spared)(edge)

@@ -174,6 +174,30 @@ def test_whatever_enters_or_leaves_the_call_has_the_right_scale(way):
     assert_close(run(mx.float16, 3), run(mx.float32, 0))
 
 
+class InPlace(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        mx.random.seed(0)
+        self.layer = nn.Linear(5, 5)
+        rounded(self, dtype)
+
+    def __call__(self, x):
+        x += self.layer(x)
+        self._extra += mx.square(x).mean()
+        return x
+
+
+def test_arrays_changed_in_place_have_the_right_value_and_scale():
+    def loss(model, x, y):
+        model._extra = mx.array(0.0)
+        return mx.square(model(x)[:, :3] - y).mean() + model._extra
+
+    def run(dtype, stage):
+        return loop_run(InPlace(dtype), optim.SGD(0.1), stage, loss=loss, batch=half_batch)
+
+    assert_close(run(mx.float16, 3), run(mx.float32, 0))
+
+
 def half_batch(step, rank):
     return tuple(array.astype(mx.float16) for array in net_batch(step, rank))
 
