@@ -112,7 +112,7 @@ def _peek(address: int, size: int) -> bytes:
 
 @functools.cache
 def _offsets() -> tuple[int, int, int]:
-    """Where `shape`, `size` and `inputs` lie. The other fields that we read are their neighbours."""
+    """Where `shape`, `size` and `inputs` lie. The other fields are their neighbours."""
     parts: Any = mx.depends([mx.zeros((1, 7, 11), mx.float16)] * 13, [mx.array(0)])
     probe = mx.concatenate(parts)
     try:

@@ -183,7 +183,8 @@ def evaluation_order(outputs: Sequence[Value]) -> list[Operation]:
     """MLX's order: the reverse of a breadth-first walk from the outputs, of limited width."""
     root, width = Operation("", list(outputs)), int(os.environ.get("MLX_BFS_MAX_WIDTH", 20))
     waiting = Counter(v.producer for op in ancestors(root) for v in op.inputs if v.producer)
-    tape, deferred, done = [root], [], 0
+    tape, done = [root], 0
+    deferred: list[tuple[Operation, int]] = []
     while done < len(tape) or deferred:
         if done < len(tape):
             operation, start, done = tape[done], 0, done + 1

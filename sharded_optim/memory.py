@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
 import mlx.core as mx
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.quantized import QuantizedEmbedding
 
 from .moments import state_layouts
 from .plan import Plan
@@ -79,21 +81,38 @@ def stock_footprint(plan: Plan) -> Footprint:
     return Footprint(weights, 0, _state_bytes(plan, 1, model_dtype=True), gradients, 0)
 
 
+def _visits(plan: Plan) -> dict[str, tuple[int, int]]:
+    """Each unit's gathers and reduce-scatters in one pass, if units run in the model's order."""
+    *_, last = plan.units
+    headless = all(len(p.shape) < 2 for bucket in plan.units[last] for p in bucket.params)
+    visits, reached = {}, False
+    for unit, buckets in plan.units.items():
+        reached |= any(bucket.rule for bucket in buckets)
+        if isinstance(buckets[0].params[0].container, Embedding | QuantizedEmbedding):
+            # A lookup's backward needs no weights. With no head, it serves as that too.
+            visits[unit] = (2, 2) if headless else (1, 1)
+        else:
+            # Backward finds the last unit at hand, and stops at the first that is trained.
+            visits[unit] = (2 if reached and unit != last else 1, 1)
+    return visits
+
+
 def bytes_sent(plan: Plan, accumulation: int = 1) -> int:
     """What one rank sends for one update."""
-    total = 0
+    total, visits = 0, _visits(plan)
+    has_proxies = any(bucket.proxied for bucket in plan.buckets)
     for bucket in plan.buckets:
-        size, rule = bucket.layout.size, bucket.rule
+        size, rule, (gathers, scatters) = bucket.layout.size, bucket.rule, visits[bucket.unit]
         if not bucket.proxied:
             # The trainer's all_sum, and the gather of the new weights.
             total += 3 * size * bucket.dtype.size if rule else 0
-            total += size * bucket.reduce_dtype.size if rule and plan.tokens else 0
+            total += size * bucket.reduce_dtype.size if rule and has_proxies else 0
         elif bucket.kept:
             total += bucket.gathered_bytes if rule else 0
         else:
-            total += 2 * accumulation * bucket.gathered_bytes
+            total += gathers * accumulation * bucket.gathered_bytes
         if rule and bucket.proxied:
-            total += accumulation * size * bucket.reduce_dtype.size
+            total += scatters * accumulation * size * bucket.reduce_dtype.size
         if rule and rule.needs != "elements":
             state = sum(layout.size for layout in state_layouts(bucket, 1).values())
             total += (3 * size + 2 * state) * bucket.master_dtype.size
@@ -135,9 +154,9 @@ def fit(plan_for: Callable[[int], Plan], stages: list[int], budget: int) -> Plan
 
 def keep_units(plan: Plan, spare: int) -> int:
     """Keep gathered what fits in `spare` bytes, and return the bytes that this takes."""
-    taken = 0
-    # Frozen buckets first: keeping one saves all of its traffic.
-    for bucket in sorted(plan.buckets, key=lambda bucket: bucket.rule is not None):
+    taken, visits = 0, _visits(plan)
+    # Those that save the most gathers first. A trained one still needs one for each update.
+    for bucket in sorted(plan.buckets, key=lambda b: bool(b.rule) - visits[b.unit][0]):
         if bucket.transient and taken + bucket.gathered_bytes <= spare:
             bucket.kept = True
             taken += bucket.gathered_bytes

@@ -1,18 +1,21 @@
 """The peak memory that `sharded_lm.plan` predicts, against what `sharded_lm.lora` then takes.
 
-    python -m examples.benchmarks.plan_accuracy [part of a run's name ...]
+    python -m examples.benchmarks.plan_accuracy [auto | part of a row ...]
 
-Prints a Markdown table, and exits non-zero if a run is off by more than 10%.
+Prints two Markdown tables. Exits non-zero if a plan is off by more than 10%, or if
+`--zero-stage auto` goes over a budget.
 """
 
 import contextlib
 import ctypes.util
 import json
+import re
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import mlx.core as mx
 from sharded_lm import lora, plan
 from sharded_lm.planner import Planner
 
@@ -35,7 +38,7 @@ class Run:
     checkpoint: bool
     tokens: int
     ranks: int
-    stage: int = 3
+    stage: int | str = 3
     accumulation: int = 1
 
     def cells(self):
@@ -63,6 +66,9 @@ RUNS = [
     Run("MoE", "QLoRA", False, 256, 8),
     Run("dense", "full", False, 128, 8, stage=1, accumulation=3),
 ]
+AUTO = Run("dense", "full", False, 32, 8, stage="auto", accumulation=3)
+BUDGETS_MB = [320, 200, 130, 105, 85]
+REASON = r"stage (\d) sends .* peak at (\S+) MB(?: with (\d+) units kept)?, and send (\S+) MB"
 
 
 def prepare(run, folder, **config):
@@ -87,8 +93,6 @@ def planned(run, flags):
 
 def train(flags, rehearsed):
     """On a rank: the peak of the whole command, loading and saving included."""
-    import mlx.core as mx
-
     with rehearse(rehearsed) if rehearsed else contextlib.nullcontext():
         lora.run(flags)
     return mx.get_peak_memory()
@@ -102,20 +106,39 @@ def measured(ranks, flags, folder):
     return max(cluster.launch(real, train, folder, flags, rehearsed, env=env, deadline=550))
 
 
-def main(names):
+def accuracy(names):
     print("| Model | Tuning | Checkpoint | Tokens | Ranks | Stage | Accumulation ", end="")
     print("| Planned MB | Measured MB | Error |\n" + "|---" * 10 + "|")
-    worst = 0.0
-    for run in RUNS:
-        if not names or any(name in run.cells() for name in names):
-            with tempfile.TemporaryDirectory() as name:
-                flags = prepare(run, Path(name))
-                guess, truth = planned(run, flags), measured(run.ranks, flags, Path(name))
-            error = guess / truth - 1
-            worst = max(worst, abs(error))
-            figures = f"{guess / 1e6:.1f} | {truth / 1e6:.1f} | {error:+.1%}"
-            print(f"| {run.cells()} | {figures} |", flush=True)
-    return worst > TOLERANCE
+    for run in (run for run in RUNS if not names or any(name in run.cells() for name in names)):
+        with tempfile.TemporaryDirectory() as name:
+            flags = prepare(run, Path(name))
+            guess, truth = planned(run, flags), measured(run.ranks, flags, Path(name))
+        error = guess / truth - 1
+        print(
+            f"| {run.cells()} | {guess / 1e6:.1f} | {truth / 1e6:.1f} | {error:+.1%} |", flush=True
+        )
+        yield abs(error) <= TOLERANCE
+
+
+def escalation():
+    print("\n| Budget MB | Stage | Units kept | Planned MB | Measured MB | Sent per update MB |")
+    print("|---" * 6 + "|")
+    with tempfile.TemporaryDirectory() as name:
+        flags = prepare(AUTO, Path(name))
+        for budget in BUDGETS_MB:
+            peak = measured(AUTO.ranks, [*flags, "--memory-budget", f"{budget}MB"], Path(name))
+            said = (Path(name) / "log0").read_text()
+            stage, guess, kept, sent = re.search(REASON, said).groups("0")
+            print(
+                f"| {budget} | {stage} | {kept} | {guess} | {peak / 1e6:.1f} | {sent} |", flush=True
+            )
+            yield peak <= budget * 1e6
+
+
+def main(names):
+    verdicts = list(accuracy(names)) if names != ["auto"] else []
+    verdicts += escalation() if not names or "auto" in names else []
+    return not all(verdicts)
 
 
 if __name__ == "__main__":

@@ -50,6 +50,7 @@ class _Job:
                 if getattr(args, name):
                     raise InputError(f"{name} needs zero_stage 1, 2 or 3; stage 0 is stock mlx-lm")
             options.check_model(args.model)
+            options.check_adapters(args)
             self.records = data.read(args)
             if args.train and cluster.rank == 0:
                 check_writable(Path(args.adapter_path))
@@ -86,7 +87,10 @@ class _Job:
         return None if self.cluster.rank else callbacks.get_reporting_callbacks(*args, **kwargs)
 
     def _load(self, *args: Any, **kwargs: Any) -> Any:
-        return load(*args, **kwargs, lazy=self.args.zero_stage != 0)
+        try:
+            return load(*args, **kwargs | {"lazy": self.args.zero_stage != 0})
+        except (RuntimeError, ValueError, OSError) as error:
+            raise InputError(f"cannot load the model {self.args.model}: {error}") from error
 
     def _datasets(self, args: SimpleNamespace, tokenizer: Any) -> Any:
         train, valid, test = data.datasets(args, self.records, tokenizer)
@@ -125,7 +129,8 @@ class _Job:
                 least = min((p for p in floats if p.trainable), key=lambda param: param.size)
                 model.freeze()
                 least.container.unfreeze(keys=least.key, recurse=False)
-                self.optimizer = ShardedOptimizer(SGD(0.0), model, **self.keywords | {"stage": 3})
+                self.keywords["stage"] = 3
+                self.optimizer = ShardedOptimizer(SGD(0.0), model, **self.keywords)
         stock.evaluate_model(args, model, test_set)
 
 

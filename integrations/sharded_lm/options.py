@@ -30,6 +30,7 @@ __all__ = [
     "DEFAULTS",
     "InputError",
     "build_parser",
+    "check_adapters",
     "check_batch_size",
     "check_model",
     "check_train_or_test",
@@ -154,6 +155,21 @@ def check_model(model: str) -> None:
         raise InputError(
             f"--model: there is no folder {os.path.abspath(model)}; check the path, or name a "
             "Hugging Face model as owner/name"
+        )
+
+
+def check_adapters(args: SimpleNamespace) -> None:
+    """The files that every rank reads once the model is loaded."""
+    if args.train and args.resume_adapter_file and not os.path.isfile(args.resume_adapter_file):
+        raise InputError(
+            f"--resume-adapter-file: there is no file {args.resume_adapter_file}; copy it to "
+            "every machine"
+        )
+    config = os.path.join(args.adapter_path, "adapter_config.json")
+    if not args.train and args.adapter_path and not os.path.isfile(config):
+        raise InputError(
+            f"--adapter-path: {args.adapter_path} holds no adapter_config.json; copy the output "
+            "folder to every machine, or pass --adapter-path '' to test the base model"
         )
 
 

@@ -59,19 +59,17 @@ def report(args: SimpleNamespace) -> dict[str, Any]:
         }
         result["advice"] |= {"peak_bytes": choice.peak_bytes, "bytes_sent": choice.bytes_sent}
         result["advice"] |= {"kept_units": choice.kept_units}
+        result["advice"]["iters_factor"] = max(1, args.batch_size // settings.batch_size)
     return result
 
 
 def _stage(planner: Planner, args: SimpleNamespace, stage: int) -> dict[str, Any]:
-    plan, accumulation = planner.plan(args, stage), args.grad_accumulation_steps
-    parts = memory.footprint(plan, accumulation) if stage else memory.stock_footprint(plan)
-    sent = memory.bytes_sent(plan, accumulation) if stage else memory.stock_bytes_sent(plan)
-    peak = planner.peak(args, stage)
-    sizes = asdict(parts) | {"activations": peak.activations, "peak": peak.total}
+    costs, peak = planner.costs(args, stage), planner.peak(args, stage)
+    sizes = asdict(costs.held) | {"activations": peak.activations, "peak": peak.total}
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
         "fits": planner.fits(peak.total),
-        "bytes_sent": sent,
-        "seconds": {link: sent / rate for link, rate in LINKS.items()},
+        "bytes_sent": costs.bytes_sent,
+        "seconds": {link: costs.bytes_sent / rate for link, rate in LINKS.items()},
     }
 
 
@@ -112,6 +110,8 @@ def _advice(result: dict[str, Any]) -> list[str]:
     if more := advice["ranks"] - result["ranks"]:
         lines.append(f"Nothing fits on {result['ranks']} machines: add {more}.")
     kept = f", with {advice['kept_units']} units kept" if advice["kept_units"] else ""
+    if advice["iters_factor"] > 1:
+        flags.append(f"(and {advice['iters_factor']} times the iters, which count micro-batches)")
     return [
         *lines,
         f"The cheapest settings that fit on {advice['ranks']}, with {MARGIN - 1:.0%} to spare:",

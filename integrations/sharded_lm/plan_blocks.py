@@ -1,6 +1,5 @@
 """Tracing a deep model quickly: of many blocks alike, three run and one stands for the rest."""
 
-import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,9 +32,9 @@ class Blocks:
         self._samples: dict[int, Sample] = {}
         self._skipped: set[int] = set()
         blocks = list(model.layers)
-        subclass = functools.cache(self._subclass)
+        subclasses = {base: self._subclass(base) for base in set(map(type, blocks))}
         for block in blocks:
-            block.__class__ = subclass(type(block))
+            block.__class__ = subclasses[type(block)]
         model(tokens)
         calls, self._calls = self._calls, None
         owner = {id(place[1]): id(block) for block in blocks for place in walk(block)}

@@ -78,7 +78,7 @@ def _local_headers(folder: Path) -> Headers:
         named = json.loads(index.read_text()).get("weight_map", {}).values()
         if not all((folder / name).exists() for name in set(named)):
             return {}
-    headers = {}
+    headers: Headers = {}
     for path in files:
         try:
             with open(path, "rb") as file:

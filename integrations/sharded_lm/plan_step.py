@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 from mlx_lm.tuner import trainer
 
 from sharded_lm.plan_blocks import Blocks, Sample
@@ -20,6 +20,7 @@ from sharded_optim.rules import STATE_KEY
 from sharded_optim.settings import DEFAULT_TIMEOUT
 from sharded_optim.sharding import Sharding
 from sharded_optim.tokens import new_token
+from sharded_optim.units import flatten
 
 # Above this, a ring's hops would swell the graph and change little.
 _MOST_HOPS = 8
@@ -75,7 +76,8 @@ def trace(
     # Backward trades the skipped blocks' activations for their gradients.
     growth = played.growth(played.buffers)
     peak = max(max(growth[: turn + 1]) + saved, max(growth[turn:]) + gradients)
-    return Peak(before + peak, max(played.growth(activations)) + saved)
+    needed = played.growth(replace(b, freed=max(b.born, b.last_read)) for b in activations)
+    return Peak(before + peak, max(needed) + saved)
 
 
 def _skipped_activations(
@@ -135,4 +137,4 @@ def _compiled_step(keywords: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _arrays(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+    return [leaf for leaf in flatten(tree).values() if isinstance(leaf, mx.array)]

@@ -1,5 +1,7 @@
 """What each stage would cost, which is cheapest, and which settings would make one fit."""
 
+import contextlib
+import gc
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -24,6 +26,14 @@ _MOST_RANKS = 1024
 
 
 @dataclass(frozen=True)
+class Costs:
+    """What a stage costs whatever the batch."""
+
+    held: memory.Footprint
+    bytes_sent: int
+
+
+@dataclass(frozen=True)
 class Choice:
     stage: int
     peak_bytes: int
@@ -39,6 +49,7 @@ class Planner:
     def __init__(self, args: SimpleNamespace, budget: int) -> None:
         self.budget, self.outline = budget, Outline(args)
         self.longest_row = self.outline.longest_row(args)
+        self._costs: dict[tuple[Any, ...], Costs] = {}
         self._peaks: dict[str, plan_step.Peak] = {}
         self._built: tuple[str, dict[str, Any]] | None = None
 
@@ -56,12 +67,24 @@ class Planner:
         precision = precision if stage else Precision("model")
         return make_plan(params, built["optimizer"], stage or 1, args.ranks, precision)
 
+    def costs(self, args: SimpleNamespace, stage: int) -> Costs:
+        steps = args.grad_accumulation_steps
+        key = (args.ranks, args.master_dtype, steps, stage)
+        if key not in self._costs:
+            plan = self.plan(args, stage)
+            self._costs[key] = (
+                Costs(memory.footprint(plan, steps), memory.bytes_sent(plan, steps))
+                if stage
+                else Costs(memory.stock_footprint(plan), memory.stock_bytes_sent(plan))
+            )
+        return self._costs[key]
+
     def peak(self, args: SimpleNamespace, stage: int, skip_blocks: bool = True) -> plan_step.Peak:
         key = json.dumps([vars(args), stage, skip_blocks], sort_keys=True)
         if key not in self._peaks:
             plan, built = self.plan(args, stage), self._build(args)
             self._built = None  # Tracing uses the model up.
-            with rehearse(args.ranks) as group:
+            with rehearse(args.ranks) as group, _collector_paused():
                 self._peaks[key] = plan_step.trace(
                     built, plan, stage > 0, self.batch(args), group, skip_blocks
                 )
@@ -77,19 +100,16 @@ class Planner:
 
     def choose(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         """Of the `stages` that fit, the one that sends least. Stage 3 keeps what it can."""
-        accumulation, plans = args.grad_accumulation_steps, {s: self.plan(args, s) for s in stages}
-        # Keeping units brings stage 3 down to stage 2's traffic at best, so it stays last.
-        for stage in sorted(stages, key=lambda s: memory.bytes_sent(plans[s], accumulation)):
-            plan = plans[stage]
-            if self.fits(memory.footprint(plan).resting):
-                peak = self.peak(args, stage).total
-                if self.fits(peak):
-                    kept = memory.keep_units(plan, int(self.budget - peak * MARGIN))
-                    sent = memory.bytes_sent(plan, accumulation)
-                    if not kept:
-                        return Choice(stage, peak, sent)
-                    budget = memory.budget_to_keep(self.plan(args, stage), kept)
-                    return Choice(stage, peak + kept, sent, memory.kept_units(plan), budget)
+        for stage in sorted(stages, key=lambda stage: self.costs(args, stage).bytes_sent):
+            costs = self.costs(args, stage)
+            if self.fits(costs.held.resting) and self.fits(peak := self.peak(args, stage).total):
+                if stage < 3:
+                    return Choice(stage, peak, costs.bytes_sent)
+                plan = self.plan(args, stage)
+                kept = memory.keep_units(plan, int(self.budget - peak * MARGIN))
+                sent = memory.bytes_sent(plan, args.grad_accumulation_steps)
+                budget = memory.budget_to_keep(self.plan(args, stage), kept) if kept else None
+                return Choice(stage, peak + kept, sent, memory.kept_units(plan), budget)
         return None
 
     def advise(self, args: SimpleNamespace) -> tuple[SimpleNamespace, Choice] | None:
@@ -110,7 +130,7 @@ class Planner:
         ranks, room = args.ranks, self.budget / MARGIN
 
         def shards(options: SimpleNamespace) -> int:
-            held = memory.footprint(self.plan(options, 3), options.grad_accumulation_steps)
+            held = self.costs(options, 3).held
             return held.total - held.gathered
 
         while ranks <= _MOST_RANKS:
@@ -131,6 +151,16 @@ class Planner:
             with rehearse(args.ranks):
                 self._built = key, self.outline.build(args)
         return self._built[1]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many small objects, which the collector would walk again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _leaner(args: SimpleNamespace) -> Iterator[SimpleNamespace]:

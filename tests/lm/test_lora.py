@@ -1,0 +1,213 @@
+"""The command `sharded_lm.lora`."""
+
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from mlx_lm import fuse
+from mlx_lm import lora as stock
+from mlx_lm.tuner import callbacks
+from sharded_lm import lora
+from sharded_lm.errors import InputError
+
+from sharded_optim import ClusterError
+from sharded_optim.testing import run_ranks
+from tests.support import cluster
+from tests.support.parity import assert_same_weights, read_files
+from tests.support.tiny_model import DATA, write_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def flags(model, tmp_path):
+    def flags(more="", out="out"):
+        places = ["--model", model, "--data", DATA, "--adapter-path", tmp_path / out]
+        usual = "--num-layers -1 --iters 3 --batch-size 2 --val-batches 1 --test-batches 1"
+        rate = "--optimizer sgd --learning-rate 0.05"
+        return [*map(str, places), *f"{usual} {rate} {more}".split()]
+
+    return flags
+
+
+@pytest.fixture
+def never_loads(monkeypatch):
+    monkeypatch.setattr(lora, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+
+
+def on_ranks(argv, count=2):
+    run_ranks(count, lambda _: lora.run(argv))
+
+
+def errors_of(argv_of):
+    def rank(group):
+        with pytest.raises((InputError, ClusterError)) as caught:
+            lora.run(argv_of(group.rank()))
+        return str(caught.value)
+
+    return run_ranks(2, rank)
+
+
+def saved(folder):
+    return read_files(folder)["adapters.safetensors"][1]
+
+
+def stock_run(argv):
+    given = {k: v for k, v in vars(stock.build_parser().parse_args(argv)).items() if v is not None}
+    stock.run(SimpleNamespace(**stock.CONFIG_DEFAULTS | given))
+
+
+def test_stage_zero_is_stock_and_the_others_equal_it(flags, model, tmp_path):
+    full = "--train --fine-tune-type full"
+    run_ranks(2, lambda _: stock_run(flags(full, "stock")))
+    want, start = saved(tmp_path / "stock"), read_files(model)["model.safetensors"][1]
+    for stage in range(4):
+        on_ranks(flags(f"{full} --zero-stage {stage}", f"stage{stage}"))
+        assert_same_weights(saved(tmp_path / f"stage{stage}"), want, start, 1e-3 if stage else 0)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", "full"])
+def test_output_generates_and_fuses_in_stock_mlx_lm(kind, flags, model, tmp_path, monkeypatch):
+    on_ranks(flags(f"--train --fine-tune-type {kind}"))
+    out, fused = str(tmp_path / "out"), str(tmp_path / "fused")
+    tuned, tokenizer = mlx_lm.load(str(model), adapter_path=out)
+    assert isinstance(mlx_lm.generate(tuned, tokenizer, "Q: Explain", max_tokens=2), str)
+    words = ["fuse", "--model", str(model), "--adapter-path", out, "--save-path", fused]
+    monkeypatch.setattr(sys, "argv", words)
+    fuse.main()
+    prompt = mx.array([tokenizer.encode("Q: Explain the amber harbor lamp.")])
+    base, merged = (np.array(mlx_lm.load(path)[0](prompt)) for path in (str(model), fused))
+    np.testing.assert_allclose(merged, np.array(tuned(prompt)), atol=1e-4)
+    assert np.abs(merged - base).max() > 1e-2
+
+
+def test_test_loss_is_stocks_with_and_without_training(flags, capsys):
+    def loss(run, more):
+        run_ranks(2, lambda _: run(flags(f"--test --test-batches -1 {more}")))
+        (line,) = [line for line in capsys.readouterr().out.splitlines() if "Test loss" in line]
+        return line
+
+    untrained = loss(stock_run, "--adapter-path=")
+    assert loss(lora.run, "--adapter-path=") == untrained
+    trained = loss(lora.run, "--train")
+    assert trained == loss(stock_run, "") != untrained
+    for stage in ("0", "1", "3", "auto", "3 --memory-budget 1GB"):
+        assert loss(lora.run, f"--zero-stage {stage}") == trained
+
+
+def test_reports_go_to_the_service_once_and_to_the_metrics_file(flags, tmp_path, monkeypatch):
+    made, reports = [], []
+
+    class Service(callbacks.TrainingCallback):
+        def __init__(self, project_name, **_):
+            made.append(project_name)
+
+        def on_train_loss_report(self, info):
+            reports.append(info)
+
+    monkeypatch.setitem(callbacks.SUPPORT_CALLBACK, "wandb", Service)
+    on_ranks(flags("--train --report-to wandb --project-name lamps --steps-per-report 1"))
+    lines = (tmp_path / "out" / "metrics.jsonl").read_text().splitlines()
+    rows = list(map(json.loads, lines))
+    assert made == ["lamps"]
+    assert [row["iteration"] for row in rows] == [1, 2, 3]
+    assert [row["loss"] for row in rows] == [info["train_loss"] for info in reports]
+    for name in ("grad_norm", "tokens_per_second", "peak_bytes"):
+        assert all(row[name] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ("", "--train or --test"),
+        ("--train --zero-stag 2", "did you mean --zero-stage?"),
+        ("--train --batch-size 3", "use 2 or 4"),
+        ("--train --model ./no/such", "there is no folder"),
+        ("--train --data ./no/such", "there is no folder"),
+        ("--train --zero-stage 0 --resume", "resume needs zero_stage 1, 2 or 3"),
+        ("--test", "no adapter_config.json"),
+    ],
+)
+def test_bad_input_stops_every_rank_before_loading(more, expected, flags, never_loads):
+    for error in errors_of(lambda _: flags(more)):
+        assert expected in error
+        assert "\n" not in error
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ("--learning-rate 0.1", "the option learning_rate: 0.05 on rank 0, 0.1 on rank 1"),
+        ("--zero-stage 2", "the option zero_stage"),
+        ("--itres 2", "did you mean --iters?"),
+        ("--data ./no/such", "there is no folder"),
+    ],
+)
+def test_one_ranks_options_stop_them_all(more, expected, flags, never_loads):
+    for error in errors_of(lambda rank: flags(f"--train {more * rank}")):
+        assert expected in error
+
+
+def test_ranks_compare_data_by_content(flags, tmp_path):
+    copy = shutil.copytree(DATA, tmp_path / "data")
+    text = (copy / "train.jsonl").read_text()
+
+    def argv(rank):
+        return [*flags("--train --iters 1"), *["--data", str(copy)] * rank]
+
+    (copy / "train.jsonl").write_text("\ufeff" + text.replace("\n", "\r\n\n"), newline="")
+    run_ranks(2, lambda group: lora.run(argv(group.rank())))
+    (copy / "train.jsonl").write_text(text.replace("amber", "umber", 1))
+    assert all("differ in the data in train.jsonl" in error for error in errors_of(argv))
+    (copy / "train.jsonl").write_text(text + "{broken\n")
+    assert all("train.jsonl:65" in error for error in errors_of(argv))
+
+
+def test_an_error_while_one_rank_loads_stops_them_all(flags, model, tmp_path):
+    broken = shutil.copytree(model, tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"cut short")
+
+    def rank(group):
+        with pytest.raises((InputError, ClusterError), match=r"cannot load .*broken"):
+            lora.run([*flags("--train"), *["--model", str(broken)] * group.rank()])
+
+    run_ranks(2, rank)
+
+
+def test_a_run_that_cannot_fit_the_smallest_machine_says_so_first(flags, never_loads):
+    budgets = ["1GB", "100kB"]
+    for error in errors_of(
+        lambda r: flags(f"--train --zero-stage auto --memory-budget {budgets[r]}")
+    ):
+        assert "cannot fit in 100.0 kB" in error
+        assert "sharded_lm.plan" in error
+
+
+COMMAND = [sys.executable, "-m", "sharded_lm.lora"]
+UNCOMPILED = {"MLX_DISABLE_COMPILE": "1"}
+
+
+def test_only_rank_zero_prints_and_writes(flags, tmp_path):
+    argv = flags("--train --test --zero-stage auto --adapter-path out")
+    first, second = cluster.succeed(2, [*COMMAND, *argv], tmp_path, env=UNCOMPILED)
+    assert second.output == ""
+    for text in ("2 · ring backend", "sends the least", "stock, unsharded", "sent per step"):
+        assert text in first.output
+    assert saved(tmp_path / "rank0" / "out")
+    assert not [path for path in (tmp_path / "rank1").rglob("*") if path.is_file()]
+
+
+def test_an_error_is_one_line_and_a_failure_on_every_real_rank(flags, tmp_path):
+    for outcome in cluster.outcomes(2, [*COMMAND, *flags("--train --batch-size 3")], tmp_path):
+        assert outcome.status == 1
+        assert outcome.output.splitlines() == [
+            "sharded_lm.lora: error: batch_size 3 cannot be split evenly over 2 ranks; use 2 or 4"
+        ]
