@@ -216,3 +216,10 @@ def test_exception_between_backward_and_update_is_caught_at_the_next():
                 loop.step(0)
 
     run_ranks(2, run)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_gradient_with_respect_to_the_module_itself_is_refused(stage):
+    loop = Loop(sgd(), stage)
+    with pytest.raises((ValueError, RuntimeError), match=r"nn\.value_and_grad"):
+        loop.apply(mx.grad(models.net_loss)(loop.model, *models.net_batch(0, 0)))
