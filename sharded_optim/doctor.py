@@ -37,7 +37,7 @@ Weights = dict[str, np.ndarray]
 
 class _Block(Module):
     def __init__(self) -> None:
-        super().__init__()
+        Module.__init__(self)
         self.norm = RMSNorm(_WIDTH)
         self.up, self.down = Linear(_WIDTH, 2 * _WIDTH), Linear(2 * _WIDTH, _WIDTH)
 
@@ -50,7 +50,7 @@ class _Model(Module):
     """Sizes that few numbers of ranks divide, and a head tied to the embedding."""
 
     def __init__(self) -> None:
-        super().__init__()
+        Module.__init__(self)
         self.embedding = Embedding(_VOCABULARY, _WIDTH)
         self.layers = [_Block() for _ in range(3)]
 
@@ -68,13 +68,13 @@ def _loss(model: _Model, tokens: mx.array) -> mx.array:
 
 
 def _weights(model: Module) -> Weights:
-    return {name: np.array(value) for name, value in flatten(model.parameters()).items()}
+    return {name: np.array(value) for name, value in flatten(Module.parameters(model)).items()}
 
 
 def _new_model() -> _Model:
     """The same bits on every machine, which MLX's own generator does not promise."""
     model, generator = _Model(), np.random.default_rng(0)
-    shapes = {name: value.shape for name, value in flatten(model.parameters()).items()}
+    shapes = {name: value.shape for name, value in _weights(model).items()}
     values = {name: generator.uniform(-0.3, 0.3, shape) for name, shape in shapes.items()}
     model.load_weights([(name, mx.array(v, mx.float32)) for name, v in values.items()])
     return model
@@ -88,7 +88,7 @@ def _train(cluster: Cluster, stage: Stage | None) -> Weights:
         optimizer = ShardedOptimizer(
             optimizer, model, stage=stage, timeout=cluster.watchdog.timeout
         )
-    optimizer.init(model.trainable_parameters())
+    optimizer.init(Module.trainable_parameters(model))
     state = [model.state, optimizer.state]
 
     @functools.partial(mx.compile, inputs=state, outputs=state)

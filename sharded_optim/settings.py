@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx.optimizers.optimizers import Optimizer
 
 from .layout import dtype_name
-from .memory import fit
+from .memory import fit, same_arithmetic
 from .plan import FLOATS, Plan, Precision, make_plan
 from .rules import leaves, own_state
 from .units import Param
@@ -72,9 +72,7 @@ class Settings:
         if self.stage != "auto":
             stage = int(self.stage)
             return fit(plan_for, [stage], budget) if self.memory_budget else plan_for(stage)
-        # Stage 1 has no compute dtype and no loss scaling, so it would change the arithmetic.
-        plain = self.precision.compute is None and all(p.dtype != mx.float16 for p in params)
-        return fit(plan_for, [1, 2, 3] if plain else [2, 3], budget)
+        return fit(plan_for, same_arithmetic(params, self.precision.compute), budget)
 
     def facts(self, params: list[Param], optimizer: Optimizer) -> dict[str, Any]:
         """All that must be the same on every rank, most basic first."""

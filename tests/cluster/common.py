@@ -1,7 +1,9 @@
 """What the cluster tests share."""
 
 import functools
+import sys
 import time
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,7 +15,14 @@ from tests.support import cluster, models
 
 NO_KERNELS = {"MLX_DISABLE_COMPILE": "1"}
 NEEDS_MPI = pytest.mark.skipif(not cluster.has_mpi(), reason="needs Open MPI on Linux")
+SLOW_MPI = [NEEDS_MPI, pytest.mark.slow]
 REAL_BACKENDS = ["ring", pytest.param("mpi", marks=NEEDS_MPI)]
+
+
+def mlx_launch(ranks):
+    (port,) = cluster.free_ports(1)
+    launcher = Path(sys.executable).with_name("mlx.launch")
+    return [str(launcher), "-n", str(ranks), "--starting-port", str(port)]
 
 
 def this_rank():

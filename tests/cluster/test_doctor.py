@@ -3,14 +3,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from sharded_optim import doctor, selftest
 from sharded_optim.collectives import Collectives
 from sharded_optim.testing import run_ranks
-from tests.cluster.common import NEEDS_MPI, NO_KERNELS, this_rank
+from tests.cluster.common import NEEDS_MPI, NO_KERNELS, mlx_launch, this_rank
 from tests.cluster.test_selftest import floats, one_element, spoil
 from tests.support import cluster
 
@@ -26,13 +25,11 @@ def assert_report(report, backend, ranks):
 
 
 def test_a_sound_ring_passes_under_mlx_launch(tmp_path):
-    (port,) = cluster.free_ports(1)
-    launch = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "--starting-port", port]
     # mlx.launch exits with 0 whatever its ranks do.
     script = '"$@"; echo $? >status$MLX_RANK'
-    command = map(str, [*launch, "--", "/bin/sh", "-c", script, "sh", *COMMAND])
+    command = [*mlx_launch(2), "--", "/bin/sh", "-c", script, "sh", *COMMAND]
     done = subprocess.run(
-        list(command), cwd=tmp_path, input="", capture_output=True, text=True, timeout=300
+        command, cwd=tmp_path, input="", capture_output=True, text=True, timeout=300
     )
     assert_report(done.stdout, "ring", 2)
     assert [(tmp_path / f"status{rank}").read_text() for rank in range(2)] == ["0\n", "0\n"]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,16 @@ import pytest
 
 from sharded_optim import tensorfile
 from sharded_optim.watchdog import EXIT_STATUS
-from tests.cluster.common import NO_KERNELS, REAL_BACKENDS, Job, failure_of, this_rank, wait_until
+from tests.cluster.common import (
+    NO_KERNELS,
+    REAL_BACKENDS,
+    SLOW_MPI,
+    Job,
+    failure_of,
+    mlx_launch,
+    this_rank,
+    wait_until,
+)
 from tests.support import cluster
 
 on_each_backend = pytest.mark.parametrize("backend", REAL_BACKENDS)
@@ -86,15 +96,30 @@ def test_an_exception_on_one_rank_ends_the_others_long_before_the_timeout(tmp_pa
         assert f"Rank {rank} lost one of ranks {1 - rank}, 2 at a training step" in outcome.output
 
 
-@pytest.mark.skipif(not cluster.has_mpi(), reason="needs Open MPI on Linux")
-def test_an_exception_ends_an_mpi_job_long_before_the_timeout(tmp_path):
-    """MPI's exit waits for all ranks. Once the failed one is gone, mpirun ends the rest."""
-    command = cluster.call(train_until_fault, "exception", False, 3600)
-    with cluster.Ranks(2, command, tmp_path, backend="mpi", env=NO_KERNELS) as ranks:
-        status = tmp_path / "status1"
-        wait_until(lambda: status.exists() and status.read_text())
-        assert int(status.read_text()) != 0
-        assert "sharded-optim: rank 1 stops: KeyError" in ranks.output(1)
+@on_each_backend
+def test_an_exception_inside_a_step_ends_a_launched_job_long_before_the_timeout(backend, tmp_path):
+    """The others are inside a graph. The failed rank exits, and the launcher ends them."""
+    env = os.environ | NO_KERNELS | {"PYTHONPATH": str(cluster.ROOT)}
+    if backend == "mpi":
+        launcher = [
+            "mpirun",
+            "--oversubscribe",
+            "--allow-run-as-root",
+            "--mca",
+            "btl",
+            "self,vader",
+        ]
+        launcher += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+        env["MLX_MPI_LIBNAME"] = "libmpi.so.40"
+    else:
+        launcher = [*mlx_launch(2), "--"]
+    command = [*launcher, *cluster.call(train_until_fault, "exception", True, 150)]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=env, input="", capture_output=True, text=True, timeout=300
+    )
+    assert "sharded-optim: rank 1 stops: KeyError" in done.stderr
+    assert "has waited" not in done.stderr
+    assert not (tmp_path / "result.json").exists()
 
 
 def queue_a_failure():
@@ -139,7 +164,7 @@ def stay_healthy():
     time.sleep(1)
 
 
-@on_each_backend
+@pytest.mark.parametrize("backend", ["ring", pytest.param("mpi", marks=SLOW_MPI)])
 def test_idling_a_caught_error_a_slow_save_and_exit_are_left_alone(backend, tmp_path):
     outcomes = cluster.succeed(
         2, cluster.call(stay_healthy), tmp_path, backend=backend, env=NO_KERNELS
@@ -170,6 +195,7 @@ def wait_for_a_signal():
     job.step()
 
 
+@pytest.mark.slow
 def test_ranks_that_are_suspended_together_go_on(tmp_path):
     with cluster.Ranks(2, cluster.call(wait_for_a_signal), tmp_path, env=NO_KERNELS) as ranks:
         wait_until(lambda: len(list(tmp_path.glob("rank*/ready"))) == 2)
@@ -184,13 +210,16 @@ def test_ranks_that_are_suspended_together_go_on(tmp_path):
         assert [outcome.status for outcome in ranks.wait(120)] == [0, 0]
 
 
-def start_alone():
-    if os.environ["MLX_RANK"] == "0":
+def start_alone(rank):
+    if int(os.environ["MLX_RANK"]) == rank:
         Job(timeout=1)
 
 
 @pytest.mark.slow
-def test_a_rank_that_never_starts_ends_the_others(tmp_path):
-    waiting, _ = cluster.outcomes(2, cluster.call(start_alone), tmp_path)
+@pytest.mark.parametrize(
+    ("rank", "words"), [(0, "_wait_for_all_ranks_to_start"), (1, "Rank 1 cannot join the others")]
+)
+def test_a_rank_that_never_starts_ends_the_others(rank, words, tmp_path):
+    waiting = cluster.outcomes(2, cluster.call(start_alone, rank), tmp_path)[rank]
     assert waiting.status != 0
-    assert "_wait_for_all_ranks_to_start" in waiting.output
+    assert words in waiting.output
