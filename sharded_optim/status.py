@@ -68,7 +68,7 @@ class Status:
     def record(self, norm: mx.array) -> mx.array:
         """Note an update with this gradient norm, and say whether it is to be applied."""
         state = self.state
-        sound, finite = state["fault"] == 0, mx.isfinite(norm)
+        sound, finite = mx.equal(state["fault"], 0), mx.isfinite(norm)
         skipped = sound & ~finite
         state["grad_norm"] = norm
         state["skipped"] = state["skipped"] + skipped
