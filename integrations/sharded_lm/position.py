@@ -63,8 +63,9 @@ class Position:
         if not self.iteration:
             yield from iterate_batches(**keywords)
             return
-        words, *rest = self._numpy
-        np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(words), "<u4"), *rest))
+        text, place, has_gauss, gauss = self._numpy
+        words = np.frombuffer(bytes.fromhex(text), "<u4")
+        np.random.set_state(("MT19937", words, place, has_gauss, gauss))
         batches = iter(iterate_batches(**keywords))
         validation = {k: v for k, v in keywords.items() if k != "loop"} | {
             "dataset": self.valid_set

@@ -8,14 +8,16 @@ from collections.abc import Iterator
 
 from sharded_optim.cluster import Cluster
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
 
 @contextlib.contextmanager
 def stopping_gently(cluster: Cluster) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    # Ctrl-C on a launcher ends its ssh, and so reaches a remote rank as one or more hang-ups.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)
     # Python runs a handler only when MLX returns, which it may never do. But the signal's
     # number goes down this pipe at once.
     reader, writer = os.pipe()
@@ -23,7 +25,7 @@ def stopping_gently(cluster: Cluster) -> Iterator[None]:
 
     def listen() -> None:
         while number := os.read(reader, 1):
-            if number[0] not in _SIGNALS:
+            if number[0] not in numbers or (cluster.wants_stop and number[0] == signal.SIGHUP):
                 continue
             if cluster.wants_stop:
                 os._exit(128 + number[0])
@@ -35,7 +37,7 @@ def stopping_gently(cluster: Cluster) -> Iterator[None]:
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()
     pipe_before = signal.set_wakeup_fd(writer)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
+    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """`sharded_lm.train`: mlx-lm's own trainer, with streamed saves and exact resume around it."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -141,10 +142,9 @@ class _Run:
         def batches(**options: Any) -> Iterator[Any]:
             return (training_batches if options.get("loop") else inner)(**options)
 
-        try:  # noqa: SIM105
-            trainer.train(**keywords | {"args": args, "iterate_batches": batches})
-        except _Finished:
-            pass
+        ours: dict[str, Any] = {"args": args, "iterate_batches": batches}
+        with contextlib.suppress(_Finished):
+            trainer.train(**keywords | ours)
         self.optimizer.discard_gradients()
 
     def end(self) -> None:

@@ -1,9 +1,11 @@
 """`sharded_lm.lora --resume` on real ranks, after kills and signals."""
 
+import contextlib
 import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -12,10 +14,10 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-
 from sharded_lm import lora
 from sharded_lm.metrics import Metrics
 from sharded_lm.output import Output
+
 from tests.support import cluster
 from tests.support.checkpoints import listing
 from tests.support.forked import Forked
@@ -109,6 +111,7 @@ def on_a_rank(rank, argv, mishaps):
         after_iteration(moment, lambda: (send(kind), time.sleep(0.5)))
     elif kind:
         watch_saves(see)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Even if the tests run under nohup.
     mx.disable_compile()
     lora.main(argv)
     if kind == "count":
@@ -207,7 +210,14 @@ def test_a_kill_before_each_change_to_the_disk_in_the_last_save_loses_nothing(
         assert_survives(0, ("disk", moment), argv, straight, tmp_path / str(moment))
 
 
-@pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGINT), (1, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("rank", "number"),
+    [
+        (0, signal.SIGINT),
+        (1, signal.SIGTERM),
+        pytest.param(1, signal.SIGHUP, marks=pytest.mark.slow),
+    ],
+)
 def test_a_signal_on_one_rank_stops_all_at_the_next_update(rank, number, argv, straight, tmp_path):
     outcomes = succeed(tmp_path, argv, {rank: (number, 3)})
     assert f"Rank {rank}: stopping at the next update" in outcomes[rank].output
@@ -223,6 +233,33 @@ def test_a_second_signal_exits_at_once_even_while_waiting_for_another_rank(argv,
         ranks.wait_for(0, "Again to exit now")
         os.kill(ranks.processes[0].pid, signal.SIGTERM)
         assert ranks.wait([0])[0].status == 128 + signal.SIGTERM
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_the_launcher_saves_and_stops(argv, tmp_path):
+    launch = [Path(sys.executable).with_name("mlx.launch"), "-n", 2]
+    launch += ["--starting-port", cluster.free_ports(1)[0], "--", sys.executable, "-m"]
+    command = [*launch, "sharded_lm.lora", *argv, "--iters", 9999, "--save-every", 9999]
+    with subprocess.Popen(
+        list(map(str, command)),
+        cwd=tmp_path,
+        env=os.environ | {"MLX_DISABLE_COMPILE": "1"},
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as launcher:
+        try:
+            rows, end = tmp_path / "out/metrics.jsonl", time.monotonic() + 240
+            while not (rows.exists() and rows.read_text()):
+                assert time.monotonic() < end and launcher.poll() is None
+                time.sleep(0.1)
+            os.killpg(launcher.pid, signal.SIGINT)
+            launcher.wait(240)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(launcher.pid, signal.SIGKILL)
+    (name,) = listing(tmp_path / "out/checkpoints")
+    assert int(name) == len(rows.read_text().splitlines()) < 9999
 
 
 @pytest.mark.parametrize(
