@@ -82,7 +82,7 @@ def test_a_rank_suspended_inside_a_step_is_reported(backend, tmp_path):
 
 
 @on_each_backend
-@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("inside", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_killed_rank_is_reported(backend, inside, tmp_path):
     for rank, outcome in enumerate(survivors(tmp_path, backend, "SIGKILL", inside, count=3)[:2]):
         assert f"sharded-optim: rank {rank}" in outcome.output
@@ -101,14 +101,7 @@ def test_an_exception_inside_a_step_ends_a_launched_job_long_before_the_timeout(
     """The others are inside a graph. The failed rank exits, and the launcher ends them."""
     env = os.environ | NO_KERNELS | {"PYTHONPATH": str(cluster.ROOT)}
     if backend == "mpi":
-        launcher = [
-            "mpirun",
-            "--oversubscribe",
-            "--allow-run-as-root",
-            "--mca",
-            "btl",
-            "self,vader",
-        ]
+        launcher = ["mpirun", "--oversubscribe", "--allow-run-as-root", "-n", "2"]
         launcher += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
         env["MLX_MPI_LIBNAME"] = "libmpi.so.40"
     else:
