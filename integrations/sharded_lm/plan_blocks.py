@@ -17,11 +17,12 @@ def _tag() -> mx.array:
 
 @dataclass(eq=False)
 class Sample:
-    """A block that stands for `skipped` more. The tags mark its call in the graph."""
+    """A block that stands for `skipped` more. Tags mark its call, and its successor's end."""
 
     skipped: int
     start: mx.array = field(default_factory=_tag)
     end: mx.array = field(default_factory=_tag)
+    next_end: mx.array = field(default_factory=_tag)
 
 
 class Blocks:
@@ -29,7 +30,8 @@ class Blocks:
 
     def __init__(self, model: Any, plan: Plan, tokens: mx.array, skip: bool) -> None:
         self._calls: dict[int, list[Any]] | None = {}
-        self._samples: dict[int, Sample] = {}
+        self.samples: list[Sample] = []
+        self._tags: dict[int, tuple[mx.array, mx.array]] = {}
         self._skipped: set[int] = set()
         blocks = list(model.layers)
         subclasses = {base: self._subclass(base) for base in set(map(type, blocks))}
@@ -48,7 +50,9 @@ class Blocks:
                 kind = (type(block), seen[0], trainable[id(block)], _structure(block))
                 kinds.setdefault(kind, []).append(block)
         for alike in (alike for alike in kinds.values() if len(alike) > 3):
-            self._samples[id(alike[-2])] = Sample(len(alike) - 3)
+            self.samples.append(sample := Sample(len(alike) - 3))
+            self._tags[id(alike[-2])] = sample.start, sample.end
+            self._tags[id(alike[-1])] = _tag(), sample.next_end
             for block in alike[1:-2]:
                 self._skipped.add(id(block))
                 block.freeze()
@@ -57,13 +61,12 @@ class Blocks:
         params = [p for p in plan.params if owner.get(id(p.container)) not in self._skipped]
         # The plan for the blocks that still run.
         self.plan = Plan(plan.stage, plan.ranks, params, buckets)
-        self.samples = list(self._samples.values())
 
     def _subclass(self, base: Any) -> type:
         def call(block: Module, *args: Any, **kwargs: Any) -> Any:
-            if sample := self._samples.get(id(block)):
-                out = base.__call__(block, mx.depends(args[0], sample.start), *args[1:], **kwargs)
-                return mx.depends(out, sample.end)
+            if tags := self._tags.get(id(block)):
+                out = base.__call__(block, mx.depends(args[0], tags[0]), *args[1:], **kwargs)
+                return mx.depends(out, tags[1])
             out = base.__call__(block, *args, **kwargs)
             if self._calls is not None:
                 given = [_describe(value) for value in (*args, *kwargs.values())]

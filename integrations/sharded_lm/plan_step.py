@@ -72,7 +72,7 @@ def trace(
     last = graph.value(loss).producer
     forward = lifetimes.ancestors(last) if last else set()
     activations = [b for b in played.buffers if b.from_source and b.maker in forward]
-    saved, turn = _skipped_activations(blocks.samples, graph, played, activations)
+    saved, turn = _saved_by_skipped(blocks.samples, graph, played)
     # Backward trades the skipped blocks' activations for their gradients.
     growth = played.growth(played.buffers)
     peak = max(max(growth[: turn + 1]) + saved, max(growth[turn:]) + gradients)
@@ -80,17 +80,15 @@ def trace(
     return Peak(before + peak, max(needed) + saved)
 
 
-def _skipped_activations(
-    samples: list[Sample],
-    graph: Graph,
-    played: lifetimes.Lifetimes,
-    activations: list[lifetimes.Buffer],
+def _saved_by_skipped(
+    samples: list[Sample], graph: Graph, played: lifetimes.Lifetimes
 ) -> tuple[int, int]:
     """What the skipped blocks would save for backward, and when half of that would be freed."""
     saved: list[tuple[float, int]] = []
     for sample in samples:
-        first, last = (played.first_use[graph.value(tag)] for tag in (sample.start, sample.end))
-        own = (b for b in activations if first < b.born < last < b.last_read)
+        tags = (sample.start, sample.end, sample.next_end)
+        start, end, next_end = (played.first_use[graph.value(tag)] for tag in tags)
+        own = (b for b in played.buffers if start < b.born < end and b.last_read > next_end)
         saved += [(buffer.freed, buffer.nbytes * sample.skipped) for buffer in own]
     total = left = sum(nbytes for _, nbytes in saved)
     for freed, nbytes in sorted(saved):
