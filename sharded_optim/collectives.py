@@ -33,6 +33,8 @@ class Collectives:
         self.simulated = hasattr(group, "backend")
         on_gpu = self.backend.on_gpu and not self.simulated
         self.stream = mx.default_stream(mx.Device(mx.gpu if on_gpu else mx.cpu))
+        # Overlap changes the order of collectives, so all ranks do it or none.
+        self.may_overlap = self.size > 1
         self.tail = mx.array(0)
         # A hash of the collectives issued since the ranks last compared it, 0 for none.
         self.schedule = 0
@@ -49,7 +51,7 @@ class Collectives:
     @property
     def overlaps(self) -> bool:
         """Whether communication has a stream of its own, as it does on a Mac."""
-        return self.size > 1 and mx.default_stream(mx.default_device()) != self.stream
+        return self.may_overlap and mx.default_stream(mx.default_device()) != self.stream
 
     def follow(self, arrays: Sequence[mx.array]) -> None:
         """Put later collectives after `arrays`."""

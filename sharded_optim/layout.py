@@ -144,8 +144,12 @@ class Layout:
     def unpack(self, flats: Sequence[mx.array]) -> dict[Tensor, mx.array]:
         wholes = {}
         for tensor, places in self.places.items():
-            flat = join([segment.within(flats[index]) for index, segment in places])
-            wholes[tensor] = (paced(flat) if len(places) > 1 else flat).reshape(tensor.shape)
+            parts = [segment.within(flats[index]) for index, segment in places]
+            if len(parts) > 1:
+                # Joined as rows: a dimension must stay below 2**31.
+                row = math.gcd(*(part.size for part in parts))
+                parts = [paced(join([part.reshape(-1, row) for part in parts]))]
+            wholes[tensor] = parts[0].reshape(tensor.shape)
         return wholes
 
 

@@ -183,6 +183,8 @@ class Moments:
         self, optimizer: Optimizer, gradients: dict[Bucket, Shards], apply: mx.array
     ) -> None:
         masters = {bucket: self.store.masters(bucket) for bucket in gradients}
+        # State kept outside `optimizer.state` cannot be put back, so it must never see a NaN.
+        gradients = {b: [mx.where(apply, s, 0) for s in held] for b, held in gradients.items()}
         ours = optimizer.state.pop(STATE_KEY, None)
         try:
             new = flatten(optimizer.apply_gradients(self._tree(gradients), self._tree(masters)))

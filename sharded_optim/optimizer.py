@@ -81,6 +81,7 @@ class ShardedOptimizer(Optimizer):
             params = survey(model, units)
             facts = settings.facts(params, optimizer)
         cluster.agree(_WRAPPING, facts)
+        cluster.comm.may_overlap &= len(set(cluster.share(_WRAPPING, cluster.comm.overlaps))) == 1
         # Shards are equal, so the smallest machine is the bound.
         budget = min(cluster.share(_WRAPPING, int(memory_budget or 0.75 * machine_memory())))
         with cluster.together(_WRAPPING):
@@ -174,6 +175,9 @@ class ShardedOptimizer(Optimizer):
 
     def apply_gradients(self, gradients: dict[str, Any], parameters: Any) -> dict[str, Any]:
         """Update the wrapped model, and return its trainable parameters for `model.update`."""
+        self._sharding.check_usable("An update")
+        if parameters is not self._sharding.model:
+            self._sharding.adopt(parameters)
         self.update(self._sharding.model, gradients)
         updated: dict[str, Any] = Module.trainable_parameters(self._sharding.model)
         return updated

@@ -144,6 +144,12 @@ def _check(params: list[Param], stage: int, precision: Precision) -> None:
                 f"{param.name} is trainable but is {param}, which has no gradient. Freeze it; "
                 "train a quantized model with LoRA."
             )
+    scaled = any(precision.compute_of(param) == mx.float16 for param in params)
+    if precision.reduce is not None and precision.reduce == mx.float16 and not scaled:
+        raise ValueError(
+            "reduce_dtype=float16 would underflow without a float16 model's loss scale. Use "
+            "bfloat16."
+        )
     if stage == 1 and precision.compute is not None:
         raise ValueError(
             "compute_dtype needs stage 2 or 3, because stage 1 leaves the model untouched. Use "

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -102,6 +103,20 @@ class Sharding:
                 "layers first; or call unshard(), and wrap a new optimizer."
             )
 
+    def adopt(self, parameters: Any) -> None:
+        """Make `parameters` the weights that the next update starts from."""
+        given, tokens = flatten(parameters), set(self.plan.tokens)
+        params = [p for bucket in self.plan.trainable for p in bucket.params if p.name in given]
+        for param in params:
+            if given[param.name].shape != param.read().shape:
+                raise ValueError(
+                    f"apply_gradients was given a {param.name} that is not the wrapped model's. "
+                    "Pass model.trainable_parameters(), and change weights inside gathered()."
+                )
+        for param in params:
+            if param not in tokens:
+                param.write(given[param.name])
+
     def check_usable(self, what: str, gathered_too: bool = False) -> None:
         if self.retired:
             raise RuntimeError(
@@ -116,6 +131,12 @@ class Sharding:
         if tracing():
             raise RuntimeError(
                 f"{what}() cannot run inside mx.compile or mx.grad. Call it outside."
+            )
+        if self.rehearsal and "save" in what:
+            warnings.warn(
+                "This is a rehearsal, so what is saved is meaningless. Save to a scratch folder.",
+                RuntimeWarning,
+                stacklevel=2,
             )
         if self.proxies:
             self.proxies.engine.reset()

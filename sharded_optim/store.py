@@ -22,9 +22,10 @@ def absent() -> mx.array:
 
 
 def raw_bytes(array: mx.array) -> np.ndarray:
-    flat = mx.contiguous(array.reshape(-1)).view(mx.uint8) if array.size else mx.array([])
-    mx.eval(flat)
-    return np.asarray(flat)
+    # Flattened by numpy: a dimension in MLX must stay below 2**31.
+    rows = mx.contiguous(mx.atleast_1d(array)).view(mx.uint8) if array.size else mx.array([])
+    mx.eval(rows)
+    return np.asarray(rows).reshape(-1)
 
 
 class Store:

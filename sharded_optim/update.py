@@ -17,8 +17,6 @@ from .units import flatten
 from .wide import all_after, unstack
 from .workarounds import follows_all_sum
 
-_SAMPLE = 16
-
 
 class Update:
     def __init__(
@@ -57,7 +55,8 @@ class Update:
         # Uncompiled, the verdict can be read before anything changes.
         self.pulse.announce(STEP if self.plan.stage == 1 else UPDATE)
         self.pulse.check()
-        self.moments.step(true, apply)
+        if apply.item():
+            self.moments.step(true, apply)
         self.pulse.extend()
 
     def discard(self) -> None:
@@ -102,8 +101,11 @@ class Update:
         comm, shards, samples = self.comm, {}, []
         for bucket in self._resident:
             if self._averaged or comm.size == 1:
-                shards[bucket] = bucket.layout.pack(gradients, bucket.dtype, comm.rank)
-                samples += [gradients[p].reshape(-1)[:_SAMPLE] for p in bucket.params]
+                wholes = [gradients[param] for param in bucket.params]
+                widest = max((whole.dtype for whole in wholes), key=lambda dtype: dtype.size)
+                shards[bucket] = bucket.layout.pack(gradients, widest, comm.rank)
+                # Extremes, because they are exact on any machine and see sparse gradients too.
+                samples += [f(w)[None] for w in wholes if w.size for f in (mx.min, mx.max)]
             else:
                 flats = bucket.layout.pack(gradients, bucket.reduce_dtype)
                 shards[bucket] = [comm.reduce_scatter(f, bucket.label) / comm.size for f in flats]

@@ -62,3 +62,10 @@ def test_spread_gives_each_element_its_own_tensors_value(shapes, ranks):
         for rank in range(ranks):
             got = piece.pack(wholes, mx.float32, rank) * piece.spread(values, rank)
             assert got.tolist() == piece.pack(scaled, mx.float32, rank).tolist()
+
+
+def test_a_tensor_may_have_more_than_two_billion_elements():
+    tensor = Tensor("embedding", (262144, 8960), mx.bfloat16)
+    plan = Layout([tensor], 2)
+    flats = plan.pack({tensor: mx.zeros(tensor.shape, tensor.dtype)}, tensor.dtype)
+    assert plan.unpack(flats)[tensor].shape == tensor.shape

@@ -8,8 +8,9 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 
 from sharded_optim import ClusterError, ShardedOptimizer, layout
-from sharded_optim.testing import run_ranks
-from tests.support import models
+from sharded_optim.collectives import Collectives
+from sharded_optim.testing import rehearse, run_ranks
+from tests.support import cluster, models
 from tests.support.models import Net, net_batch, net_loss, weights_of
 from tests.support.parity import OPTIMIZERS, assert_same_run, assert_same_weights, loop_run
 
@@ -135,6 +136,7 @@ def assert_untouched(model):
         ({"master_dtype": None}, "mx.float32 or 'model'"),
         ({"compute_dtype": "bf16"}, "compute_dtype must be"),
         ({"compute_dtype": mx.bfloat16, "stage": 1}, "needs stage 2 or 3"),
+        ({"reduce_dtype": mx.float16}, "would underflow"),
         ({"max_grad_norm": -1}, "max_grad_norm must be"),
         ({"timeout": 0}, "timeout must be"),
         ({"units": ["nowhere"]}, "not a module of the model"),
@@ -215,3 +217,53 @@ def test_settings_are_the_wrapped_optimizers():
     optimizer = ShardedOptimizer(inner, Net())
     optimizer.weight_decay /= 2
     assert inner.weight_decay == 0.25
+
+
+def test_gradients_wider_than_the_model_are_not_rounded():
+    model = nn.Linear(1, 1, bias=False)
+    model.set_dtype(mx.float16)
+    with pytest.warns(RuntimeWarning, match="float16"):
+        optimizer = ShardedOptimizer(optim.SGD(1.0), model, stage=1)
+    optimizer.update(model, {"weight": mx.array([[1e-9]])})
+    assert optimizer.grad_norm.item() == pytest.approx(1e-9, abs=1e-14)
+
+
+def test_apply_gradients_starts_from_the_parameters_given():
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = ShardedOptimizer(optim.SGD(1.0), model, stage=1)
+    new = optimizer.apply_gradients({"weight": mx.array([[2.0]])}, {"weight": mx.array([[7.0]])})
+    assert new["weight"].item() == 5
+    with pytest.raises(ValueError, match="not the wrapped model's"):
+        ShardedOptimizer(optim.SGD(1.0), Net()).apply_gradients({}, Net().parameters())
+
+
+def sparse_gradient_after_an_unrelated_all_sum():
+    mx.random.seed(0)
+    model, rank = nn.Embedding(8, 32), mx.distributed.init().rank()
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, stage=1)
+
+    def loss():
+        return mx.square(model(mx.array([3 + rank]))).sum() / mx.distributed.all_sum(mx.array(1.0))
+
+    with pytest.raises(RuntimeError, match="differ between them"):
+        optimizer.update(model, nn.value_and_grad(model, loss)()[1])
+
+
+def test_an_all_sum_in_the_loss_is_not_taken_for_averaging(tmp_path):
+    cluster.launch(2, sparse_gradient_after_an_unrelated_all_sum, tmp_path)
+
+
+@pytest.mark.parametrize("overlapping", [(0, 1, 2), (0,)])
+def test_overlapped_transfers_change_nothing_even_if_only_some_ranks_can(overlapping, monkeypatch):
+    overlaps = property(lambda self: self.may_overlap and self.rank in overlapping)
+    monkeypatch.setattr(Collectives, "overlaps", overlaps)
+    want, got = (
+        run_ranks(3, lambda _, s=s: loop_run(Net(), OPTIMIZERS["sgd"](), s, micro=2))
+        for s in (0, 3)
+    )
+    assert_same_run(got[0], want[0])
+
+
+def test_a_rehearsals_save_says_that_it_is_meaningless(tmp_path):
+    with rehearse(2), pytest.warns(RuntimeWarning, match="meaningless"):
+        ShardedOptimizer(optim.SGD(0.1), Net()).save_trainable_weights(tmp_path / "weights")

@@ -42,13 +42,13 @@ class _Turns:
             rank: ("its start", lambda: True) for rank in range(size)
         }
         self._wake = [threading.Semaphore(0) for _ in range(size)]
-        # Each rank has its own copy of numpy's global generator, as a process would.
-        self._numpy = [np.random.get_state()] * size
+        # Each rank has its own copy of what is global, as a process would.
+        self._globals = [(np.random.get_state(), mx.default_device())] * size
 
     def wait(self, rank: int, what: str, ready: Callable[[], bool]) -> None:
         if not ready():
             self._waits[rank] = what, ready
-            self._numpy[rank] = np.random.get_state()
+            self._globals[rank] = np.random.get_state(), mx.default_device()
             self.pass_on()
             self.take(rank)
             if not ready():
@@ -56,7 +56,9 @@ class _Turns:
 
     def take(self, rank: int) -> None:
         self._wake[rank].acquire()
-        np.random.set_state(self._numpy[rank])
+        generator, device = self._globals[rank]
+        np.random.set_state(generator)
+        mx.set_default_device(device)
 
     def pass_on(self) -> None:
         ready = [rank for rank, (_, test) in sorted(self._waits.items()) if test()]

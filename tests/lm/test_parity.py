@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 from mlx_lm.models.llama import TransformerBlock
-from mlx_lm.tuner.trainer import grad_checkpoint
+from mlx_lm.tuner.trainer import grad_checkpoint, train
 
 from sharded_optim import backward
 from sharded_optim.testing import run_ranks
@@ -11,6 +11,13 @@ from tests.support import cluster, models
 from tests.support.parity import OPTIMIZERS, assert_same_run, trainer_run
 
 PLAIN_CALL = TransformerBlock.__call__
+
+
+def on_a_second_stream(*args, **keywords):
+    """As on a Mac, where compute and transfers have a stream each."""
+    with mx.stream(mx.new_stream(mx.cpu)):
+        train(*args, **keywords)
+
 
 # Kind of fine-tuning, optimizer, and the trainer's arguments.
 CASES = {
@@ -24,6 +31,7 @@ CASES = {
     "checkpoint-frozen-base": ("qlora", "sgd", {"grad_checkpoint": True}),
     "checkpoint-patched-earlier": ("mixed", "sgd", {}),
     "lora-dropout": ("lora", "sgd", {}),
+    "two-streams": ("mixed", "sgd", {"train": on_a_second_stream, "grad_accumulation_steps": 2}),
 }
 
 
