@@ -1,5 +1,6 @@
 import mlx.core as mx
 import numpy as np
+import psutil
 import pytest
 
 from sharded_optim import ClusterError
@@ -66,3 +67,11 @@ def test_rehearsal_has_true_shapes():
         assert (group.rank(), mx.distributed.init().size()) == (0, 8)
         assert mx.distributed.all_gather(mx.ones((2, 3))).shape == (16, 3)
     assert mx.distributed.init().size() == 1
+
+
+def test_runs_reuse_their_threads():
+    counts = []
+    for _ in range(3):
+        run_ranks(4, lambda _: mx.distributed.all_sum(mx.array(1)))
+        counts.append(psutil.Process().num_threads())
+    assert counts[2] <= counts[0]

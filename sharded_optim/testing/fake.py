@@ -15,6 +15,7 @@ from ..backends import BACKENDS, Backend, ClusterError, Group
 from ..layout import Tensor
 from ..store import raw_bytes
 from ..workarounds import random_key, set_random_key, value_of
+from . import threads
 from .double import Double, answering, check_ranks
 
 T = TypeVar("T")
@@ -22,8 +23,6 @@ Message = tuple[Tensor, np.ndarray]
 
 _REDUCTIONS = {"all_max": mx.maximum, "all_min": mx.minimum}
 _NOT_IN_NCCL = (mx.bool_, mx.int16, mx.uint16, mx.complex64)
-# MLX walks graphs recursively, and a thread's default stack is small on macOS.
-_STACK_BYTES = 2**26
 
 
 class _Abandoned(BaseException):
@@ -180,20 +179,14 @@ def run_ranks(
             error.add_note(f"Raised on rank {rank} of {n}.")
             turns.fail(error)
         finally:
-            mx.clear_streams()
             turns.pass_on()
 
-    threads = [threading.Thread(target=play, args=(rank,), daemon=True) for rank in range(n)]
     with _uncompiled(), answering(lambda: groups[turns.running]):
-        usual = threading.stack_size(_STACK_BYTES)
-        for thread in threads:
-            thread.start()
-        threading.stack_size(usual)
+        finished = [threads.start(functools.partial(play, rank)) for rank in range(n)]
         turns.pass_on()
         deadline = time.monotonic() + timeout
-        for thread in threads:
-            thread.join(max(0, deadline - time.monotonic()))
-            if thread.is_alive():
+        for event in finished:
+            if not event.wait(max(0, deadline - time.monotonic())):
                 raise TimeoutError(f"Rank {turns.running} is still running after {timeout:g} s.")
     np.random.set_state(numpy_state)
     if turns.failure:
