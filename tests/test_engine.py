@@ -1,5 +1,6 @@
 """Models that are not from mlx-lm get the plain optimizer's result, however they reach weights."""
 
+import itertools
 import random
 
 import mlx.core as mx
@@ -348,7 +349,8 @@ def test_call_compiled_without_the_state_is_refused():
 def test_weights_that_a_parent_reads_stay_and_called_ones_go():
     def share(body):
         def make():
-            return Around(body, blocks=[linear() for _ in range(40)])
+            sizes = [WIDTH, *[64] * 10, WIDTH]
+            return Around(body, blocks=[nn.Linear(*pair) for pair in itertools.pairwise(sizes)])
 
         return released_share(make, lambda model: model(mx.ones((1, 5))).sum())
 
@@ -357,5 +359,5 @@ def test_weights_that_a_parent_reads_stay_and_called_ones_go():
             x = mx.tanh(x @ block.weight.T + block.bias)
         return x
 
-    assert share(in_turn) > 0.8
-    assert share(by_reading) < 0.3
+    assert share(in_turn) > 0.9
+    assert share(by_reading) < 0.1
