@@ -127,6 +127,7 @@ def _compiled_step(keywords: dict[str, Any]) -> tuple[Any, ...]:
     def leave(step: Any, inputs: Any, outputs: Any) -> None:
         raise _Compiled(mx.compile(step, inputs, outputs), outputs)
 
+    mx.enable_compile()  # An uncompiled update would evaluate the step.
     try:
         rebound(trainer.train, mx=varied(mx, compile=leave))(**keywords)
     except _Compiled as found:

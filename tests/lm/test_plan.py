@@ -100,6 +100,27 @@ def test_skipping_like_blocks_changes_the_peak_little(small, stage, more):
     assert quick.activations == pytest.approx(whole.activations, rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "more"),
+    [
+        ("F32", f"{FULL} --optimizer muon"),
+        ("BF16", f"{FULL} --optimizer adafactor --max-grad-norm 1 --reduce-dtype fp32"),
+        ("F16", f"{FULL} --ranks 1"),
+        ("F32", f"{FULL} --compute-dtype bf16 --units model.layers.*.mlp"),
+        ("BF16", "--fine-tune-type dora --num-layers 2 --ranks 32"),
+    ],
+)
+def test_any_options_are_planned_without_evaluating(dtype, more, tmp_path):
+    count = write_headers(tmp_path, dtype, **SMALL | {"num_hidden_layers": 5})
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.disable_compile()
+    result = plan.report(options(tmp_path, f"--max-seq-length 32 {more}"))
+    assert mx.get_peak_memory() - before < count / 4
+    for stage in result["stages"].values():
+        assert stage["peak_bytes"] > stage["weights_bytes"] + stage["activations_bytes"]
+
+
 def test_advice_gets_leaner_as_memory_shrinks(small):
     args = options(small, f"{FULL} --batch-size 8 --max-seq-length 128 --grad-accumulation-steps 3")
     planner, found = Planner(args, 0), []
