@@ -11,7 +11,7 @@ from .pulse import STEP, Pulse
 from .status import Fault
 from .store import Store
 from .tokens import Ledger
-from .wide import all_after, unstack
+from .wide import all_after, stack_rows, unstack
 
 
 def squared_norm(flat: mx.array) -> mx.array:
@@ -98,7 +98,7 @@ class BackwardPass:
         # Each gate hands its tokens a 1. Any other total means that a gradient reached a token
         # past the gates, or that a gate served some other derivative than this pass's.
         expected = mx.array([float(self._receipts[param]) for param in store.plan.tokens])
-        bypassed = mx.any(mx.stack(list(receipts)) != expected[:, None])
+        bypassed = mx.any(stack_rows(receipts) != expected[:, None])
         changed = mx.any(mx.stack([mx.array(False), *self.changes]))
         report = mx.concatenate([*squares, mx.stack([bypassed, changed]).astype(mx.float32)])
         total = comm.gather(report, "norms").reshape(comm.size, -1).sum(axis=0)
@@ -106,4 +106,4 @@ class BackwardPass:
         self.status.flag(Fault.ASSIGNMENT, total[-1] > 0)
         rows = self.ledger.issue(mx.sqrt(total[:-2]) / (comm.size * self.status.scale))
         self._shards, self._squares, self.changes = {}, {}, []
-        return unstack(rows)
+        return [row.reshape(p.read().shape) for row, p in zip(unstack(rows), store.plan.tokens)]

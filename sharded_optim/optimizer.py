@@ -95,7 +95,7 @@ class ShardedOptimizer(Optimizer):
         self._sharding.start()
         self._optimizer = optimizer
         # The wrapped optimizer's own dict where it has one, so its entries stay where they were.
-        self._state = optimizer.state
+        self._state: dict[str, Any] = optimizer.state
         self._state[STATE_KEY] = self._sharding.state
 
     def __getattr__(self, name: str) -> Any:

@@ -23,7 +23,11 @@ def absent() -> mx.array:
 
 def raw_bytes(array: mx.array) -> np.ndarray:
     # Flattened by numpy: a dimension in MLX must stay below 2**31.
-    rows = mx.contiguous(mx.atleast_1d(array)).view(mx.uint8) if array.size else mx.array([])
+    rows = (
+        mx.contiguous(array if array.ndim else array[None]).view(mx.uint8)
+        if array.size
+        else mx.array([])
+    )
     mx.eval(rows)
     return np.asarray(rows).reshape(-1)
 
@@ -152,5 +156,5 @@ class Store:
         if bucket.kept:
             self.kept[bucket][:] = bucket.layout.pack(bucket.weights(), bucket.compute_dtype)
             mx.eval(self.kept[bucket])
-        if bucket.proxied:
-            self._write(bucket, {param: new_token(self.comm.size) for param in bucket.params})
+        for param in bucket.params if bucket.proxied else ():
+            param.write(new_token(self.comm.size, len(param.shape)))

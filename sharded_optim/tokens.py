@@ -14,6 +14,7 @@ import math
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 _FAINT = 2.0**-20
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
@@ -22,13 +23,12 @@ _TOLERANCE = 1e-4
 RANK_SPREAD = 1e-3
 
 
-def token_shape(ranks: int) -> tuple[int]:
-    return (3 + ranks,)
+def new_token(ranks: int, ndim: int = 1) -> mx.array:
+    """NaN, so that a token can never be computed with, or loaded, as if it were a weight.
 
-
-def new_token(ranks: int) -> mx.array:
-    """NaN, so that a token can never be computed with, or loaded, as if it were a weight."""
-    return mx.array([math.nan] * token_shape(ranks)[0])
+    It has its parameter's `ndim`, by which trainers often choose a gradient's factor.
+    """
+    return mx.array(np.full((1,) * (ndim - 1) + (3 + ranks,), np.nan, np.float32))
 
 
 class Ledger:

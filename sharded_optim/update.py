@@ -12,9 +12,9 @@ from .plan import Bucket
 from .pulse import STEP, UPDATE, Pulse
 from .status import Fault
 from .store import Store
-from .tokens import RANK_SPREAD, Ledger, token_shape
+from .tokens import RANK_SPREAD, Ledger
 from .units import flatten
-from .wide import all_after, unstack
+from .wide import all_after, stack_rows, unstack
 from .workarounds import follows_all_sum
 
 
@@ -65,7 +65,6 @@ class Update:
 
     def _accept(self, tree: Any) -> dict[Tensor, mx.array]:
         flat, names = flatten(tree), dict(self.plan.names())
-        tokens = set(self.plan.tokens)
         for name in flat.keys() ^ names.keys():
             raise ValueError(
                 f"The gradients {'lack' if name in names else 'include'} {name}, unlike the "
@@ -73,13 +72,13 @@ class Update:
                 "as nn.value_and_grad returns them, and freeze parameters before you wrap."
             )
         for name, param in names.items():
-            shape = token_shape(self.comm.size) if param in tokens else param.shape
+            shape = tuple(param.read().shape)
             if tuple(flat[name].shape) != shape:
                 raise ValueError(
                     f"The gradient of {name} has shape {flat[name].shape}, not {shape}. Take it "
                     "with nn.value_and_grad of the wrapped model, or use stage=1."
                 )
-        if tokens and not self.ledger.pending:
+        if self.plan.tokens and not self.ledger.pending:
             raise RuntimeError(
                 "No backward pass has reached the sharded weights since the last update. Take "
                 "gradients with nn.value_and_grad(model, loss), and apply each once; or use "
@@ -118,7 +117,7 @@ class Update:
         count = len(self.plan.tokens)
         factors, norms, mistreated = mx.zeros(0), mx.zeros(0), mx.array(False)
         if count:
-            rows = mx.stack([gradients[param] for param in self.plan.tokens]).astype(mx.float32)
+            rows = stack_rows([gradients[param] for param in self.plan.tokens]).astype(mx.float32)
             norms, (factors, mistreated) = self.ledger.norms, self.ledger.read(rows)
         squares = [mx.array(0.0), *(squared_norm(s) for held in shards.values() for s in held)]
         head = mx.stack([mx.stack(squares).sum(), mistreated.astype(mx.float32)])

@@ -22,6 +22,10 @@ def all_after(arrays: Arrays, link: mx.array) -> list[mx.array]:
     return [array for chunk in _chunks(arrays) for array in depends(chunk, [link])]
 
 
+def stack_rows(arrays: Arrays) -> mx.array:
+    return mx.concatenate([array.reshape(1, -1) for array in arrays])
+
+
 def unstack(stacked: mx.array) -> list[mx.array]:
     rows = stacked.shape[0]
     if rows <= _WIDTH:
@@ -46,7 +50,7 @@ def gate_all(values: Arrays, vjp: Callable[[Arrays, Arrays], Arrays]) -> list[mx
     def hub_vjp(primals: Arrays, _: Arrays) -> Arrays:
         cotangents: list[mx.array] = []
         for index, chunk in enumerate(chunks):
-            cotangents += noted.pop(index, None) or _zeros(chunk)
+            cotangents += noted.pop(index) if index in noted else _zeros(chunk)
         results.update(enumerate(_chunks(vjp(values, cotangents))))
         return _zeros(primals)
 

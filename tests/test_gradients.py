@@ -57,6 +57,7 @@ RIGHT = {
     "average_gradients on each micro-batch": lambda a, b: add(averaged(a), averaged(b)),
     "The trainer's clip_grad_norm": lambda a, b: clipped(averaged(a, b)),
     "A factor per parameter": lambda a, b: tree_map_with_path(by_path, averaged(a, b)),
+    "A factor by ndim": lambda a, b: tree_map(lambda g: g * (1 + (g.ndim > 1)), averaged(a, b)),
     "Clipping each tensor by its norm": lambda a, b: each_by_norm(averaged(a, b)),
 }
 WRONG = {
@@ -180,7 +181,7 @@ def test_factor_computed_from_a_gradients_shape_needs_stage_one(record_property)
     assert_same_run(one, want)
     with pytest.raises(AssertionError, match="off by"):
         assert_same_run(three, want)
-    name = "A factor computed from a gradient's shape, mean or largest entry"
+    name = "A factor computed from a gradient's size, mean or largest entry"
     result = "works at stage 1; wrong and not detected at stages 2 and 3: put it in the optimizer"
     record_property("compatibility", ["Gradient treatments", name, result])
 

@@ -46,7 +46,7 @@ def answering(current: Callable[[], Double]) -> Iterator[None]:
         def run(x: Any, *, group: Any = None, stream: Any = None) -> mx.array:
             x = x if isinstance(x, mx.array) else mx.array(x)
             double = current()
-            return x if double.size() == 1 else double.collective(name, x)  # type: ignore[no-any-return]
+            return x if double.size() == 1 else double.collective(name, x)
 
         return run
 
