@@ -28,7 +28,7 @@ DENSE = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 10}
 DENSE |= {"num_attention_heads": 6, "num_key_value_heads": 2, "vocab_size": 4096}
 MOE = DENSE | {"model_type": "mixtral", "intermediate_size": 384, "num_hidden_layers": 6}
 MOE |= {"num_local_experts": 6, "num_experts_per_tok": 2, "tie_word_embeddings": False}
-MODELS = {"dense": DENSE, "MoE": MOE}
+MODELS = {"dense": DENSE, "MoE": MOE, "deep": DENSE | {"num_hidden_layers": 24}}
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,17 @@ RUNS = [
     Run("MoE", "full", True, 512, 8),
     Run("MoE", "QLoRA", False, 256, 8),
     Run("dense", "full", False, 128, 8, stage=1, accumulation=3),
+    Run("deep", "full", False, 128, 8),
 ]
 AUTO = Run("dense", "full", False, 32, 8, stage="auto", accumulation=3)
 BUDGETS_MB = [320, 200, 130, 105, 85]
 REASON = r"stage (\d) sends .* peak at (\S+) MB(?: with (\d+) units kept)?, and send (\S+) MB"
 
 
-def prepare(run, folder, **config):
+def prepare(run, folder):
     """Write the run's model and data, and return its flags."""
     quantized = {"quantization": {"group_size": 64, "bits": 4}} if run.tuning == "QLoRA" else {}
-    model = write_model(folder / "model", **MODELS[run.model] | quantized | config)
+    model = write_model(folder / "model", **MODELS[run.model] | quantized)
     row = json.dumps({"text": "The amber lamp means fog is coming. " * (run.tokens // 4)})
     (folder / "train.jsonl").write_text(f"{row}\n" * run.ranks)
     flags = (

@@ -1,5 +1,6 @@
-"""Tracing a deep model quickly: of many blocks alike, three run and one stands for the rest."""
+"""Tracing a deep model quickly: of many blocks alike, a few run and one stands for the rest."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,10 @@ from mlx.nn.layers.base import Module
 
 from sharded_optim.plan import Plan
 from sharded_optim.units import walk
+
+# MLX works on several pieces at once, so enough of them must run to fill its queue.
+_FEWEST_PIECES = 12
+_FEWEST_BLOCKS = 3
 
 
 def _tag() -> mx.array:
@@ -49,11 +54,16 @@ class Blocks:
             if skip and len(seen) == 1 and seen[0] and id(block) not in shared:
                 kind = (type(block), seen[0], trainable[id(block)], _structure(block))
                 kinds.setdefault(kind, []).append(block)
-        for alike in (alike for alike in kinds.values() if len(alike) > 3):
-            self.samples.append(sample := Sample(len(alike) - 3))
+        for alike in kinds.values():
+            own = (bucket for bucket, found in owners.items() if id(alike[0]) in found)
+            pieces = max((len(bucket.layout.pieces) for bucket in own), default=1)
+            skipped = len(alike) - max(_FEWEST_BLOCKS, math.ceil(_FEWEST_PIECES / pieces))
+            if skipped <= 0:
+                continue
+            self.samples.append(sample := Sample(skipped))
             self._tags[id(alike[-2])] = sample.start, sample.end
             self._tags[id(alike[-1])] = _tag(), sample.next_end
-            for block in alike[1:-2]:
+            for block in alike[1 : 1 + skipped]:
                 self._skipped.add(id(block))
                 block.freeze()
                 block.__class__ = type("Skipped", (type(block),), {"__call__": _pass_on})

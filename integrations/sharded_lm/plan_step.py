@@ -57,7 +57,8 @@ def trace(
         optimizer.init(model.trainable_parameters())
     step, state = _compiled_step(keywords | {"optimizer": optimizer})
     carried = tree_map(mx.zeros_like, model.trainable_parameters()) if accumulation > 1 else None
-    given = _arrays([state, batch, carried])
+    pieces, views = _as_updated(blocks.plan) if sharded else ([], set())
+    given = [*pieces, *(a for a in _arrays([state, batch, carried]) if id(a) not in views)]
     loss, count, _ = step(batch, carried, True)
     graph = Graph(_arrays([state, loss, count]), given)
     queue = lifetimes.CPU if mx.default_device() == mx.cpu else lifetimes.METAL
@@ -121,6 +122,19 @@ def _hollow_optimizer(
     optimizer.init({})
     optimizer.state[STATE_KEY] = sharding.state
     return SimpleNamespace(state=optimizer.state, update=lambda _, tree: sharding.update(tree))
+
+
+def _as_updated(plan: Plan) -> tuple[list[mx.array], set[int]]:
+    """An update leaves resident weights as views of gathered pieces, each freed only as a whole."""
+    pieces, views = [], set()
+    for bucket in (bucket for bucket in plan.trainable if not bucket.proxied):
+        flats = [mx.zeros(piece.size, bucket.dtype) for piece in bucket.layout.pieces]
+        wholes = bucket.layout.unpack(flats)
+        for param in (p for p in bucket.params if len(bucket.layout.places[p]) == 1):
+            param.write(wholes[param])
+            views.add(id(wholes[param]))
+        pieces += flats
+    return pieces, views
 
 
 def _compiled_step(keywords: dict[str, Any]) -> tuple[Any, ...]:

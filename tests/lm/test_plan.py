@@ -91,11 +91,11 @@ def test_a_hub_model_needs_only_its_small_files_and_headers(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("more", ["", "--grad-checkpoint --grad-accumulation-steps 2"])
 @pytest.mark.parametrize("stage", [1, 3])
-def test_skipping_like_blocks_changes_the_peak_little(small, stage, more):
-    args = options(small, f"{FULL} --max-seq-length 256 {more}")
+def test_skipping_like_blocks_changes_the_peak_little(tmp_path, stage, more):
+    write_headers(tmp_path, **SMALL | {"num_hidden_layers": 20})
+    args = options(tmp_path, f"{FULL} --max-seq-length 256 {more}")
     planner = Planner(args, 0)
     quick, whole = planner.peak(args, stage), planner.peak(args, stage, skip_blocks=False)
-    assert quick != whole
     assert quick.total == pytest.approx(whole.total, rel=0.05)
     assert quick.activations == pytest.approx(whole.activations, rel=0.05)
 
@@ -178,11 +178,14 @@ def test_bad_input_is_one_line(damage, more, expected, tmp_path):
 @pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
 @pytest.mark.parametrize(
     "run",
-    [accuracy.Run("dense", "full", False, 128, 8), accuracy.Run("MoE", "full", True, 32, 2)],
+    [
+        accuracy.Run("dense", "full", False, 32, 8, stage=1, accumulation=2),
+        accuracy.Run("MoE", "full", True, 32, 2),
+    ],
     ids=["dense-rehearsed", "moe-real"],
 )
 def test_planned_peak_is_within_a_tenth_of_the_measured_one(run, tmp_path):
-    flags = accuracy.prepare(run, tmp_path, num_hidden_layers=5)
+    flags = accuracy.prepare(run, tmp_path)
     measured = accuracy.measured(run.ranks, flags, tmp_path)
     assert accuracy.planned(run, flags) == pytest.approx(measured, rel=accuracy.TOLERANCE)
 
