@@ -119,19 +119,17 @@ class Engine:
         if not self._stack and not tracing():
             return self._read_outside(param)
         gathered = self._open.get(param.unit) or self._gather(param.unit)[0]
-        if param not in gathered.used:
-            gathered.used.add(param)
-            gathered.originals[param] = copy(gathered.wholes[param])
+        gathered.used.add(param)
         own = param.container is self._leaf
         self._events += not own
         if param in gathered.assigned:
             return gathered.assigned[param]
-        if own or not gathered.transient:
-            return gathered.wholes[param]
-        # It will stay until backward. A view would keep the whole piece with it.
-        if param not in gathered.copies:
-            gathered.copies[param] = mx.contiguous(gathered.wholes[param])
-        return gathered.copies[param]
+        weight = gathered.wholes[param]
+        if gathered.transient and not own:
+            # It will stay until backward. A view would keep the whole piece with it.
+            weight = gathered.copies.setdefault(param, mx.contiguous(weight))
+        gathered.originals.setdefault(param, copy(weight))
+        return weight
 
     def assign(self, param: Param, value: Any) -> None:
         """Forward may put a cast or a copy in a weight's place, until the unit is released."""

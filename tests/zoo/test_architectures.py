@@ -142,6 +142,10 @@ def test_blocks_are_released_and_the_measure_notices_when_not(kind, monkeypatch)
     assert released("llama", kind) < 0.2
 
 
+def test_assigning_a_weight_does_not_keep_its_block():
+    assert released("gemma3n", "all") > 0.85
+
+
 def compare_on_a_real_rank(cases):
     def check(name, kind):
         # Every batch has one row that is padded to 33 tokens and one that is padded to 65.
