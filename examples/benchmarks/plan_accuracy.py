@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
+
 from sharded_lm import lora, plan
 from sharded_lm.planner import Planner
-
 from sharded_optim.testing import rehearse
 from tests.support import cluster
 from tests.support.tiny_model import write_model

@@ -12,9 +12,9 @@ import pytest
 from mlx_lm import fuse
 from mlx_lm import lora as stock
 from mlx_lm.tuner import callbacks
+
 from sharded_lm import lora
 from sharded_lm.errors import InputError
-
 from sharded_optim import ClusterError
 from sharded_optim.testing import run_ranks
 from tests.support import cluster

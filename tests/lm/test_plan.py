@@ -11,10 +11,10 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.models import llama
-from sharded_lm import plan
-from sharded_lm.planner import MARGIN, Planner
 
 from examples.benchmarks import plan_accuracy as accuracy
+from sharded_lm import plan
+from sharded_lm.planner import MARGIN, Planner
 from tests.support.tiny_model import CONFIG, DATA, write_model
 
 FULL = "--fine-tune-type full --num-layers -1"
