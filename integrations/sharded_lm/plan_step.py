@@ -24,6 +24,8 @@ from sharded_optim.units import flatten
 
 # Above this, a ring's hops would swell the graph and change little.
 _MOST_HOPS = 8
+# Nothing orders the blocks' gradients below stage 2, so there a model this small is traced whole.
+_FEW_PIECES = 500
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def trace(
     model, optimizer = keywords["model"], keywords["optimizer"]
     accumulation = keywords["args"].grad_accumulation_steps
     model.train()
-    blocks = Blocks(model, plan, batch[0][:, :-1], skip_blocks)
+    whole_model = plan.stage < 2 and sum(len(b.layout.pieces) for b in plan.buckets) <= _FEW_PIECES
+    blocks = Blocks(model, plan, batch[0][:, :-1], skip_blocks and not whole_model)
     if sharded:
         if plan.ranks > _MOST_HOPS:
             group.backend = replace(group.backend, sum_scatter=True)
