@@ -43,14 +43,32 @@ class BackwardPass:
         self.changes: list[mx.array] = []
         self._receipts: Counter[Tensor] = Counter()
         self._waiting: list[tuple[Bucket, dict[Tensor, mx.array]]] = []
+        self._expected: Counter[Bucket] = Counter()
+        self._held: dict[Bucket, dict[Tensor, mx.array]] = {}
         self._shards: dict[Bucket, list[mx.array]] = {}
         self._squares: dict[Bucket, mx.array] = {}
+
+    def expect(self, buckets: Sequence[Bucket]) -> None:
+        """Note a use of the buckets in forward."""
+        self._expected.update(buckets)
 
     def add(self, buckets: Sequence[Bucket], gradients: dict[Tensor, mx.array]) -> None:
         """Take a unit's whole gradients. Where transfers overlap, they wait for `flush`."""
         self.flush()
         self._receipts.update(list(gradients))
-        self._waiting = [(bucket, gradients) for bucket in buckets]
+        self._expected.subtract(buckets)
+        for bucket in buckets:
+            total = self._held.pop(bucket, {})
+            for param in filter(gradients.__contains__, bucket.params):
+                total[param] = (
+                    total[param] + gradients[param] if param in total else gradients[param]
+                )
+            if bucket.patient and self._expected[bucket] > 0:
+                self._held[bucket] = total
+                # Computed now, so that what it is made from can be freed.
+                self.comm.follow(list(total.values()))
+            else:
+                self._waiting.append((bucket, total))
         if not self.comm.overlaps:
             self.flush()
 
@@ -81,6 +99,8 @@ class BackwardPass:
                 "The loss both calls this float16 model and uses its parts directly, so its "
                 "gradients cannot be given one loss scale. Use bfloat16, or stage=1."
             )
+        self._waiting += self._held.items()
+        self._held = {}
         self.flush()
         rows = self._commit(receipts) if receipts else []
         # The trainer's own all_sum shares our sockets, so it must wait for our last collective.

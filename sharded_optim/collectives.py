@@ -56,7 +56,7 @@ class Collectives:
     def follow(self, arrays: Sequence[mx.array]) -> None:
         """Put later collectives after `arrays`."""
         with mx.stream(self.stream):
-            self._extend(depends([self.tail], arrays)[0])
+            self._extend(depends([self.tail], arrays or [self.tail])[0])
 
     def gather(self, shard: mx.array, label: str, dtype: mx.Dtype | None = None) -> mx.array:
         """Every rank's flat `shard`, end to end, cast to `dtype` before it travels."""

@@ -60,6 +60,7 @@ class Engine:
         self._leaf: Module | None = None
         self._input: mx.array | None = None
         self._gathers = self._events = 0
+        self._unreplayable: set[Method] = set()
         self.reset()
         pulse.on_boundary.append(self.reset)
 
@@ -180,7 +181,8 @@ class Engine:
             _, (arguments[inputs[0]],) = self._gather(unit, [arguments[inputs[0]]])
         gathered = self._open[unit]
         worthwhile = gathered.transient and any(len(p.shape) > 1 for p in own.values())
-        if not worthwhile or any(param in gathered.assigned for param in own.values()):
+        assigned = any(param in gathered.assigned for param in own.values())
+        if not worthwhile or assigned or method in self._unreplayable:
             return call(method, module, arguments)
         return self._call_leaf(method, module, arguments, unit)
 
@@ -197,7 +199,10 @@ class Engine:
         try:
             out = call(method, module, arguments)
             if events != self._events or not witness.saw_nothing() or not is_float(out):
-                return out  # It drew, stored or read something: it cannot be replayed.
+                # It drew, stored or read something. Its views now pin the whole piece, so
+                # later calls of its kind get copies.
+                self._unreplayable.add(method)
+                return out
             weights = [module[key] for key in replay.weight_keys]
         finally:
             self._leaf = outer
@@ -254,6 +259,7 @@ class Engine:
         params = [param for bucket in buckets for param in bucket.params]
         if not params:
             return through
+        backward.expect(buckets)
         used, number = gathered.used, gathered.number
 
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
@@ -261,11 +267,11 @@ class Engine:
             backward.outside |= not backward.begun
             self._regathered.pop(number, None)
             backward.add(buckets, {p: c for p, c in zip(params, cotangents) if p in used})
-            one, zero = mx.ones_like(primals[0]), mx.zeros_like(primals[0])
+            receipts = [mx.full(t.shape, float(p in used)) for p, t in zip(params, primals)]
             # Earlier units wait for the reduce-scatter, so whole gradients do not pile up.
             passed = cotangents[len(params) :]
             passed = depends(passed, [self.comm.tail]) if passed else []
-            return [*(one if param in used else zero for param in params), *passed]
+            return [*receipts, *passed]
 
         tokens, wholes = [p.read() for p in params], [gathered.wholes[p] for p in params]
         outputs = with_vjp([*tokens, *through], [*wholes, *through], vjp)

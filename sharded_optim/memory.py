@@ -90,7 +90,7 @@ def _visits(plan: Plan) -> dict[str, tuple[int, int]]:
         reached |= any(bucket.rule for bucket in buckets)
         if isinstance(buckets[0].params[0].container, Embedding | QuantizedEmbedding):
             # A lookup's backward needs no weights. With no head, it serves as that too.
-            visits[unit] = (2, 2) if headless else (1, 1)
+            visits[unit] = (2, 1 if buckets[0].patient else 2) if headless else (1, 1)
         else:
             # Backward finds the last unit at hand, and stops at the first that is trained.
             visits[unit] = (2 if reached and unit != last else 1, 1)

@@ -50,8 +50,8 @@ class ShardedOptimizer(Optimizer):
         compute_dtype: The dtype in which weights are gathered and used. By default, their own.
         reduce_dtype: The dtype in which gradients are summed over ranks. By default, their own.
         max_grad_norm: Clip the gradients to this global norm.
-        memory_budget: Bytes that a rank may use, activations apart. What stage 3 leaves of it
-            keeps units gathered.
+        memory_budget: Bytes that a rank may use. A third is left for activations, and what
+            stage 3 leaves of the rest keeps units gathered.
         timeout: Seconds without progress after which a waiting rank reports and exits.
     """
 
@@ -83,7 +83,7 @@ class ShardedOptimizer(Optimizer):
         cluster.agree(_WRAPPING, facts)
         cluster.comm.may_overlap &= len(set(cluster.share(_WRAPPING, cluster.comm.overlaps))) == 1
         # Shards are equal, so the smallest machine is the bound.
-        budget = min(cluster.share(_WRAPPING, int(memory_budget or 0.75 * machine_memory())))
+        budget = min(cluster.share(_WRAPPING, int(memory_budget or machine_memory())))
         with cluster.together(_WRAPPING):
             plan = settings.plan(params, optimizer, cluster.size, budget)
             self._sharding = Sharding(optimizer, model, plan, cluster, max_grad_norm)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
+from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.normalization import BatchNorm
 from mlx.optimizers.optimizers import Optimizer
 
@@ -18,6 +19,9 @@ FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 # trainer can save them. Adapters sit beside a frozen layer that they are smaller than.
 _RESIDENT_SHARE = 1 / 20
 _ADAPTER_SHARE = 1 / 3
+# A tied embedding's gradient comes first and last in backward. Holding it whole in between saves
+# a reduce-scatter, and is done where it is at most this share of a rank's gradient shards.
+_PATIENT_SHARE = 2 / 3
 
 MasterDtype = mx.Dtype | Literal["model"]
 
@@ -53,6 +57,8 @@ class Bucket:
     master_dtype: mx.Dtype
     compute_dtype: mx.Dtype
     reduce_dtype: mx.Dtype
+    # Whether its whole gradient may wait for that of another use, to be reduce-scattered once.
+    patient: bool = False
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -128,6 +134,10 @@ def make_plan(
         reduce = precision.reduce or (compute if proxied else master)
         layout, kept = Layout(members, ranks), proxied and stage == 2
         buckets.append(Bucket(unit, members, layout, rule, proxied, kept, master, compute, reduce))
+    shards = sum(b.layout.shard_size for b in buckets if b.rule and b.proxied)
+    for bucket in buckets:
+        affordable = bucket.layout.size <= _PATIENT_SHARE * shards
+        bucket.patient = affordable and isinstance(bucket.params[0].container, Embedding)
     return Plan(stage, ranks, params, buckets)
 
 

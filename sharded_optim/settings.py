@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx.optimizers.optimizers import Optimizer
 
 from .layout import dtype_name
-from .memory import fit, same_arithmetic
+from .memory import fit, footprint, same_arithmetic
 from .plan import FLOATS, Plan, Precision, make_plan
 from .rules import leaves, own_state
 from .units import Param
@@ -71,7 +71,10 @@ class Settings:
 
         if self.stage != "auto":
             stage = int(self.stage)
-            return fit(plan_for, [stage], budget) if self.memory_budget else plan_for(stage)
+            # With no budget, refuse only what exceeds the machine before any activations.
+            if not self.memory_budget and footprint(plan := plan_for(stage)).total <= budget:
+                return plan
+            return fit(plan_for, [stage], budget)
         return fit(plan_for, same_arithmetic(params, self.precision.compute), budget)
 
     def facts(self, params: list[Param], optimizer: Optimizer) -> dict[str, Any]:

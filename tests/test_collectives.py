@@ -72,6 +72,15 @@ def test_a_block_costs_one_gather_one_regather_and_one_reduce_scatter(
         assert counts["gather", "model.embed_tokens.weight"] == 2
 
 
+@pytest.mark.parametrize(("vocab", "scatters"), [(96, 1), (4000, 2)])
+def test_a_tied_embedding_is_reduce_scattered_once_unless_it_is_large(vocab, scatters, issued):
+    with rehearse(2):
+        model = models.llama(vocab=vocab)
+        step(model, ShardedOptimizer(optim.SGD(0.1), model))
+    calls = [(name, label) for name, label, _ in issued]
+    assert calls.count(("reduce_scatter", "model.embed_tokens.weight")) == scatters
+
+
 @pytest.mark.parametrize(
     ("backend", "ranks"), [("ring", 2), ("ring", 5), ("mpi", 3), ("jaccl", 4), ("nccl", 4)]
 )
@@ -146,8 +155,9 @@ def long_chain():
     comm = Collectives(mx.distributed.init())
 
     def chain(x):
+        comm.follow([x])
         for _ in range(40_000):
-            comm.follow([x])
+            comm.follow([])
         return comm.tail
 
     return mx.compile(chain)(mx.array(1)).item()

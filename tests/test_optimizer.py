@@ -267,3 +267,12 @@ def test_overlapped_transfers_change_nothing_even_if_only_some_ranks_can(overlap
 def test_a_rehearsals_save_says_that_it_is_meaningless(tmp_path):
     with rehearse(2), pytest.warns(RuntimeWarning, match="meaningless"):
         ShardedOptimizer(optim.SGD(0.1), Net()).save_trainable_weights(tmp_path / "weights")
+
+
+def test_a_model_larger_than_the_machine_is_refused_before_it_is_loaded():
+    before = mx.get_active_memory()
+    with pytest.raises(ValueError, match="Add machines"):
+        ShardedOptimizer(
+            optim.Adam(0.1), nn.Sequential(*(nn.Linear(2**15, 2**15) for _ in range(300)))
+        )
+    assert mx.get_active_memory() < before + 2**20

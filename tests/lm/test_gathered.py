@@ -187,7 +187,7 @@ def test_exception_inside_reaches_every_rank_and_training_goes_on(failing):
         with pytest.raises(expected, match="no such prompt"), training.gathered():
             if group.rank() in failing:
                 raise LookupError("no such prompt")
-        assert training.model.parameters()["head"].ndim == 1
+        assert mx.all(mx.isnan(training.model.parameters()["head"]))
         return training.run().result()
 
     want = run_ranks(2, lambda _: Training(Net(), 0).run(4).result())
