@@ -117,6 +117,7 @@ def test_loop_learns_and_saves(tmp_path):
     assert saved["layers.2.weight"].shape == (64, 64)
 
 
+@pytest.mark.slow
 def test_benchmark_compares_methods(tmp_path):
     command = [sys.executable, EXAMPLES / "benchmarks" / "compare.py", "tiny", "--repeats=1"]
     done = run([*command, "--methods", "stage3", "fully_shard", "--json=out.json"], tmp_path)

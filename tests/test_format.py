@@ -12,9 +12,9 @@ import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-import sharded_lm
 from mlx_lm.tuner.trainer import TrainingArgs
 
+import sharded_lm
 from sharded_optim import ShardedOptimizer
 from sharded_optim.testing import run_ranks
 from tests.support import models

@@ -13,9 +13,12 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner import trainer
 
+from sharded_lm import lora
+from sharded_lm.metrics import Metrics
 from sharded_optim.testing import rehearse
 from tests.support import cluster, models
 from tests.support.parity import wrap
+from tests.support.tiny_model import DATA, write_model
 
 WIDTH = 256
 BLOCK = (4 + 3 * 2) * WIDTH**2
@@ -107,6 +110,9 @@ def test_a_quantized_base_takes_a_quarter_plus_three_units():
     _, peak, size = rehearsed(4, 3, "qlora", layers)
     _, stock_peak, _ = rehearsed(4, 0, "qlora", layers)
     rest = stock_peak - size  # Activations and the adapters' training state.
+    print(
+        f"the base: {(peak - rest) / size:.3f} of its bytes; a quarter and three units: {1 / 4 + 3 / layers:.3f}"
+    )
     assert peak - rest <= size / 4 + 3 * size / layers < size / 2
 
 
@@ -183,3 +189,32 @@ def test_a_dropped_optimizer_and_model_leave_nothing_behind():
     before = active()
     rehearsed(2, 3, layers=2)
     assert active() - before < 1000
+
+
+@pytest.mark.filterwarnings("ignore:This is a rehearsal")
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_the_command_peaks_in_a_step_and_not_in_loading_or_saving(kind, tmp_path, monkeypatch):
+    peaks = []
+
+    def note(*_):
+        peaks.append(mx.get_peak_memory() - before)
+        mx.reset_peak_memory()
+
+    monkeypatch.setattr(Metrics, "on_train_loss_report", note)
+    model = write_model(
+        tmp_path / "model", hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_hidden_layers=10
+    )
+    flags = (
+        f"--train --fine-tune-type {kind} --num-layers -1 --batch-size 4 --iters 3 --val-batches 1"
+    )
+    flags += " --steps-per-report 1 --save-every 2"
+    before = active()
+    mx.reset_peak_memory()
+    with rehearse(4):
+        lora.run(
+            [*flags.split(), f"--model={model}", f"--data={DATA}", f"--adapter-path={tmp_path}"]
+        )
+    note()
+    # Only the second stretch holds nothing but a step.
+    print(f"the whole command over a step: {max(peaks) / peaks[1]:.3f}")
+    assert max(peaks) <= 1.05 * peaks[1]

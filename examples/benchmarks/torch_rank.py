@@ -1,6 +1,7 @@
 """One rank of one PyTorch run on gloo: the same llama under DDP or FSDP2. PyTorch is optional."""
 
 import argparse
+import os
 
 import torch
 import torch.distributed as dist
@@ -57,6 +58,8 @@ def main() -> None:
     parser.add_argument("--ranks-here", type=int, default=1)
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
+    # Ranks that share a machine must share its cores, or their OpenMP threads fight.
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.ranks_here))
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model: nn.Module = Llama(work)

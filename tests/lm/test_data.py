@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.tuner.datasets import load_dataset
+
 from sharded_lm import data, jsonl
 from sharded_lm.options import InputError, parse
 

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+
 from sharded_lm import lora
 from sharded_lm.metrics import Metrics
 from sharded_lm.output import Output
-
 from tests.support import cluster
 from tests.support.checkpoints import listing
 from tests.support.forked import Forked

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm import lora
 from mlx_lm.tuner.utils import build_schedule
+
 from sharded_lm import config_file
 from sharded_lm.options import (
     DEFAULTS,

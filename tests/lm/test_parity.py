@@ -63,11 +63,22 @@ def on_a_real_rank(names):
     return results
 
 
-@pytest.mark.parametrize(("ranks", "backend"), [(2, "ring"), (3, "ring"), (3, "mpi")])
-def test_real_ranks_equal_reference(ranks, backend, tmp_path):
+ON_THREE = ["accumulation", "checkpoint-frozen-base", "two-streams"]
+ON_EIGHT = ["all-sgd", "qlora-adamw"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "backend", "names"),
+    [
+        (2, "ring", list(CASES)),
+        (3, "ring", ON_THREE),
+        (3, "mpi", ON_THREE[:2]),
+        pytest.param(3, "ring", [n for n in CASES if n not in ON_THREE], marks=pytest.mark.slow),
+    ],
+)
+def test_real_ranks_equal_reference(ranks, backend, names, tmp_path):
     if backend == "mpi" and not cluster.has_mpi():
         pytest.skip("Open MPI is not installed")
-    names = list(CASES) if backend == "ring" else ["accumulation", "checkpoint-frozen-base"]
     for results in cluster.launch(
         ranks, on_a_real_rank, tmp_path, names, backend=backend, deadline=550
     ):
@@ -75,7 +86,9 @@ def test_real_ranks_equal_reference(ranks, backend, tmp_path):
         assert {name: why for name, why in results.items() if why} == {}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [n if n in ON_EIGHT else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
+)
 def test_eight_fake_ranks_equal_reference(name, tmp_path):
     runs = [run_ranks(8, lambda _, s=stage: one_run(name, s, tmp_path)) for stage in range(4)]
     assert len(runs[0][0].files) >= 2

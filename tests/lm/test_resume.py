@@ -10,9 +10,9 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-import sharded_lm
 from mlx_lm.tuner import trainer
 
+import sharded_lm
 from sharded_optim import CheckpointError, ClusterError, ShardedOptimizer
 from sharded_optim.testing import run_ranks
 from tests.support import models

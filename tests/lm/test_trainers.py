@@ -12,10 +12,10 @@ import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-import sharded_lm
 from mlx.utils import tree_flatten
 from mlx_lm.tuner import trainer
 
+import sharded_lm
 from sharded_optim import ShardedOptimizer
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
