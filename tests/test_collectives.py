@@ -29,8 +29,9 @@ def issued(monkeypatch):
     """(operation, label, result) of each collective that is put on the chain."""
     log = []
     for name in ("gather", "reduce_scatter"):
+        real = getattr(Collectives, name)
 
-        def spy(self, array, label, *rest, name=name, real=getattr(Collectives, name)):
+        def spy(self, array, label, *rest, name=name, real=real):
             log.append((name, label, real(self, array, label, *rest)))
             return log[-1][2]
 

@@ -110,9 +110,7 @@ def test_a_quantized_base_takes_a_quarter_plus_three_units():
     _, peak, size = rehearsed(4, 3, "qlora", layers)
     _, stock_peak, _ = rehearsed(4, 0, "qlora", layers)
     rest = stock_peak - size  # Activations and the adapters' training state.
-    print(
-        f"the base: {(peak - rest) / size:.3f} of its bytes; a quarter and three units: {1 / 4 + 3 / layers:.3f}"
-    )
+    print(f"the base takes {(peak - rest) / size:.3f} of its bytes")
     assert peak - rest <= size / 4 + 3 * size / layers < size / 2
 
 
