@@ -1,5 +1,6 @@
 """One backward pass: whole gradients in, gradient shards and token gradients out."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,9 +14,14 @@ from .store import Store
 from .tokens import Ledger
 from .wide import all_after, stack_rows, unstack
 
+_FOLDS = 4
+_LARGE = 2**16
+
 
 def squared_norm(flat: mx.array) -> mx.array:
-    return mx.sum(mx.square(flat.astype(mx.float32)))
+    """Compiled, the squares of a large array are folded as they are made, and never stored."""
+    parts = mx.split(flat, _FOLDS) if flat.size >= _LARGE and not flat.size % _FOLDS else [flat]
+    return mx.sum(functools.reduce(mx.add, (mx.square(part.astype(mx.float32)) for part in parts)))
 
 
 def _squares(layout: Layout, shards: Sequence[mx.array], rank: int) -> mx.array:
@@ -51,6 +57,10 @@ class BackwardPass:
     def expect(self, buckets: Sequence[Bucket]) -> None:
         """Note a use of the buckets in forward."""
         self._expected.update(buckets)
+
+    def take(self, param: Tensor) -> mx.array | None:
+        """A whole gradient that waits for another use. The caller passes it on, with its own."""
+        return next((held.pop(param) for held in self._held.values() if param in held), None)
 
     def add(self, buckets: Sequence[Bucket], gradients: dict[Tensor, mx.array]) -> None:
         """Take a unit's whole gradients. Where transfers overlap, they wait for `flush`."""

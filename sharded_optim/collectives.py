@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from .backends import Group, backend_of
+from .workarounds import row
 
 # NCCL has no type for these, so they travel as bytes.
 _AS_BYTES = (mx.bool_, mx.int16, mx.uint16, mx.complex64)
@@ -78,18 +79,18 @@ class Collectives:
                 shard = mx.distributed.sum_scatter(flat, group=self.group, stream=self.stream)
             elif self.scatter == "swap":
                 halves = flat.reshape(2, -1)
-                swapped = self._all_gather(halves[1 - self.rank]).reshape(2, -1)
-                shard = halves[self.rank] + swapped[1 - self.rank]
+                swapped = self._all_gather(row(halves, 1 - self.rank)).reshape(2, -1)
+                shard = row(halves, self.rank) + row(swapped, 1 - self.rank)
             elif self.scatter == "ring":
                 shard = self._around_ring(flat.reshape(self.size, -1))
             else:
-                shard = mx.contiguous(self._all_sum(flat).reshape(self.size, -1)[self.rank])
+                shard = mx.contiguous(row(self._all_sum(flat).reshape(self.size, -1), self.rank))
             return self._leave(shard)
 
-    def exchange(self, row: mx.array) -> mx.array:
-        """Every rank's flat `row`, stacked. Off the chain: evaluate it at once."""
+    def exchange(self, flat: mx.array) -> mx.array:
+        """Every rank's `flat`, stacked. Off the chain: evaluate it at once."""
         with mx.stream(self.stream):
-            return (row if self.size == 1 else self._all_gather(row)).reshape(self.size, -1)
+            return (flat if self.size == 1 else self._all_gather(flat)).reshape(self.size, -1)
 
     def broadcast(self, flat: mx.array) -> mx.array:
         """Rank 0's `flat`, bit for bit. Off the chain: evaluate it at once."""
@@ -143,7 +144,7 @@ class Collectives:
             message = mx.distributed.recv(chunks.shape[1:], chunks.dtype, left, **where)
             return depends([message], [after])[0]
 
-        partial = chunks[left]
+        partial = row(chunks, left)
         for hop in range(self.size - 1):
             # A send blocks until it is received, so even ranks send first and odd ones second.
             if self.rank % 2:
@@ -152,5 +153,5 @@ class Collectives:
                 (received,) = depends([received], [sent])
             else:
                 received = receive(mx.distributed.send(partial, right, **where))
-            partial = received + chunks[(left - hop - 1) % self.size]
+            partial = received + row(chunks, (left - hop - 1) % self.size)
         return partial

@@ -16,6 +16,7 @@ from mlx.nn.layers.base import Module
 from .backward import BackwardPass
 from .collectives import depends
 from .derivatives import Arrays, is_float, with_vjp
+from .layers import is_lookup, is_matmul, look_up
 from .layout import Tensor
 from .leaves import Method, Replay, Witness, call, is_replayable
 from .pulse import Pulse
@@ -55,6 +56,7 @@ class Engine:
         self.sites: dict[int, dict[str, Param]] = {}
         for param in (p for bucket in plan.buckets if bucket.proxied for p in bucket.params):
             self.sites.setdefault(id(param.container), {})[param.key] = param
+        self._patient = {param for b in plan.trainable if b.patient for param in b.params}
         self._unit_of = {id(m): path for path, m in modules_of(model).items() if path in self.units}
         self._stack: list[Module] = []
         self._leaf: Module | None = None
@@ -171,7 +173,9 @@ class Engine:
             out = scaled_call(method, module, arguments, self.backward)
             self._open.clear()
             return out
-        own = self.sites.get(id(module))
+        own, kind = self.sites.get(id(module)), type(module).__mro__[1]
+        if own and is_lookup(method, kind) and (out := self._look_up(own, arguments)) is not None:
+            return out
         inputs = [key for key, value in arguments.items() if is_float(value)]
         if not own or not inputs or not is_replayable(module, arguments):
             # With integer inputs alone it is a lookup, whose backward needs no weights.
@@ -181,16 +185,28 @@ class Engine:
             _, (arguments[inputs[0]],) = self._gather(unit, [arguments[inputs[0]]])
         gathered = self._open[unit]
         worthwhile = gathered.transient and any(len(p.shape) > 1 for p in own.values())
+        worthwhile |= self.backward is not None and is_matmul(method, kind)
         assigned = any(param in gathered.assigned for param in own.values())
         if not worthwhile or assigned or method in self._unreplayable:
             return call(method, module, arguments)
         return self._call_leaf(method, module, arguments, unit)
+
+    def _look_up(self, own: dict[str, Param], arguments: dict[Any, Any]) -> mx.array | None:
+        """An embedding's lookup, if its backward may find a tied head's gradient waiting."""
+        param, backward, given = own.get("weight"), self.backward, list(arguments.values())
+        if not backward or param not in self._patient or list(map(type, given)) != [mx.array]:
+            return None
+        table = self.read(param)
+        if param in self._open[param.unit].assigned:
+            return None
+        return look_up(table, given[0], lambda: backward.take(param))
 
     def _call_leaf(
         self, method: Method, module: Module, arguments: dict[Any, Any], unit: str
     ) -> Any:
         """Run a leaf so that its backward takes regathered weights, and not these."""
         own, number = self.sites[id(module)], self._open[unit].number
+        transient = self._open[unit].transient
         replay = Replay(method, type(module).__mro__[1], module, arguments)
         # `x += y` changes the Python object, so the inputs are noted first.
         inputs = [copy(arguments[key]) for key in replay.argument_keys]
@@ -211,13 +227,13 @@ class Engine:
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
             weights = primals[count:]
             # The unit gathered last is needed again at once, as is one that a checkpoint reran.
-            if number != self._gathers:
+            if transient and number != self._gathers:
                 wholes = self._regather(unit, number, cotangents[0])
                 keys = replay.weight_keys
                 weights = [wholes[own[k]] if k in own else w for k, w in zip(keys, weights)]
             return replay.vjp(primals[:count], weights, cotangents[0])
 
-        return with_vjp([*inputs, *weights], [out], vjp)[0]
+        return with_vjp([*inputs, *weights], [out], vjp, replay.forward)[0]
 
     def _wholes(self, unit: str, after: mx.array | None) -> dict[Tensor, mx.array]:
         store, buckets = self.store, self.units[unit]

@@ -14,7 +14,7 @@ from .workarounds import paced
 
 # The cap on a message, in elements: 32 MiB of float32.
 PIECE_ELEMENTS = 2**23
-# Tensors start at multiples of this, because GPU kernels read aligned vectors.
+# Tensors and shards start at multiples of this, because GPU kernels read aligned vectors.
 ALIGNMENT = 16
 
 
@@ -73,7 +73,7 @@ class Piece:
 
     @property
     def shard_size(self) -> int:
-        return max(1, -(-self.segments[-1].end // self.ranks))
+        return max(1, -(-self.segments[-1].end // (self.ranks * ALIGNMENT))) * ALIGNMENT
 
     @property
     def size(self) -> int:
@@ -107,14 +107,16 @@ class Piece:
             parts.append(mx.zeros(size - end, dtype))
         return join(parts)
 
-    def spread(self, values: Mapping[Tensor, mx.array], rank: int) -> mx.array:
-        """One scalar per tensor, as an array that broadcasts against `rank`'s shard."""
+    def scale(self, shard: mx.array, factors: Mapping[Tensor, mx.array], rank: int) -> mx.array:
+        """`rank`'s shard, each element times its own tensor's factor."""
         held = self.held_by(rank)
         if len(held) < 2:
-            return values[(held or self.segments)[0].tensor]
+            return shard * factors[(held or self.segments)[0].tensor]
         edges = [0, *(s.offset for s in held[1:]), self.shard_size]
-        runs = zip(held, edges, edges[1:])
-        return join([mx.broadcast_to(values[s.tensor], (b - a,)) for s, a, b in runs])
+        # The longest rows that no two tensors share.
+        width, runs = math.gcd(*edges), zip(held, edges, edges[1:])
+        column = [mx.broadcast_to(factors[s.tensor], ((b - a) // width, 1)) for s, a, b in runs]
+        return (shard.reshape(-1, width) * join(column)).reshape(-1)
 
 
 class Layout:

@@ -9,16 +9,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx.nn.layers.base import Module
-from mlx.nn.layers.embedding import Embedding
-from mlx.nn.layers.linear import Linear
 
 from .derivatives import Arrays, is_float
+from .layers import is_matmul, matmul_vjp
 from .workarounds import random_key
 
 Method = Callable[..., Any]
 
 _CONSTANTS = (bool, int, float, str, type(None), mx.Dtype, np.generic)
-_MATMULS = (Linear.__call__, Embedding.as_linear)
 
 
 def _is_constant(value: Any) -> bool:
@@ -84,38 +82,21 @@ class Replay:
         self.weight_keys = [k for k, v in module.items() if isinstance(v, mx.array)]
         self._frozen = set(module._no_grad)
 
+    def forward(self, *primals: mx.array) -> mx.array:
+        """The call's output, from its array arguments and then its weights."""
+        live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
+        twin = self._kind.__new__(self._kind)
+        vars(twin).update(self._attributes)
+        dict.update(twin, self._entries)
+        for key, weight in zip(self.weight_keys, live[len(self.argument_keys) :]):
+            twin[key] = mx.stop_gradient(weight) if key in self._frozen else weight
+        arguments = self._arguments | dict(zip(self.argument_keys, live))
+        out: mx.array = call(self._method, twin, arguments)
+        return out
+
     def vjp(self, arguments: Arrays, weights: Arrays, cotangent: mx.array) -> Arrays:
-        named = dict(zip(self.weight_keys, weights))
-        if self._method in _MATMULS and self._is_plain_matmul(arguments[0], named):
-            return _matmul_vjp(arguments[0], named, cotangent)
-
-        def forward(*primals: mx.array) -> mx.array:
-            live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
-            twin = self._kind.__new__(self._kind)
-            vars(twin).update(self._attributes)
-            dict.update(twin, self._entries)
-            for key, weight in zip(self.weight_keys, live[len(arguments) :]):
-                twin[key] = mx.stop_gradient(weight) if key in self._frozen else weight
-            out: mx.array = call(
-                self._method, twin, self._arguments | dict(zip(self.argument_keys, live))
-            )
-            return out
-
-        return mx.vjp(forward, [*arguments, *weights], [cotangent])[1]
-
-    def _is_plain_matmul(self, x: mx.array, weights: dict[str, mx.array]) -> bool:
-        allowed = {"weight", "bias"} if self._method is _MATMULS[0] else {"weight"}
-        return (
-            weights.keys() <= allowed
-            and all(
-                w.dtype == x.dtype and w.ndim == 1 + (k == "weight") for k, w in weights.items()
-            )
-            and self._kind in (Linear, Embedding)
-        )
-
-
-def _matmul_vjp(x: mx.array, weights: dict[str, mx.array], cotangent: mx.array) -> Arrays:
-    """MLX's own gives the weight's gradient transposed, which costs a slow copy to send."""
-    rows = cotangent.reshape(-1, cotangent.shape[-1])
-    gradients = {"weight": rows.T @ x.reshape(-1, x.shape[-1]), "bias": rows.sum(axis=0)}
-    return [cotangent @ weights["weight"], *(gradients[key] for key in weights)]
+        if is_matmul(self._method, self._kind):
+            named = dict(zip(self.weight_keys, weights))
+            if gradients := matmul_vjp(self._kind, arguments[0], named, cotangent):
+                return gradients
+        return mx.vjp(self.forward, [*arguments, *weights], [cotangent])[1]

@@ -15,7 +15,7 @@ from .plan import Bucket
 from .rules import STATE_KEY, Rule, apply_single, leaves, state_of
 from .store import Store
 from .units import flatten, walk
-from .workarounds import paced
+from .workarounds import in_one_kernel, paced
 
 Shards = list[mx.array]
 # Empty nodes between the updates of two pieces. More saves no more memory.
@@ -88,7 +88,7 @@ class Moments:
             mx.eval(optimizer.state)
         self.comm.schedule = 0
 
-    def step(self, gradients: dict[Bucket, Shards], apply: mx.array) -> None:
+    def step(self, gradients: dict[Bucket, Shards], apply: mx.array, compiling: bool) -> None:
         """Update every bucket. Where `apply` is false, all stays as it was."""
         # Copies, because `+=` changes an array in place.
         before = {
@@ -100,7 +100,7 @@ class Moments:
                 optimizer.apply_gradients({}, {})  # Advances the step and the schedules.
         for bucket, shards in gradients.items():
             if _rule(bucket).needs == "elements":
-                self.store.assign(bucket, self._by_elements(bucket, shards, apply))
+                self.store.assign(bucket, self._by_elements(bucket, shards, apply, compiling))
             elif _rule(bucket).needs == "tensor":
                 self.store.assign(bucket, self._by_tensor(bucket, shards, apply))
         for optimizer, buckets in self._trees.items():
@@ -135,7 +135,9 @@ class Moments:
             sharded.shards[:] = map(mx.contiguous, shards)
             mx.eval(sharded.shards)
 
-    def _by_elements(self, bucket: Bucket, gradients: Shards, apply: mx.array) -> Shards:
+    def _by_elements(
+        self, bucket: Bucket, gradients: Shards, apply: mx.array, compiling: bool
+    ) -> Shards:
         groups = {key: sharded.shards for (key, _), sharded in self.sharded[bucket].items()}
         masters = self.store.masters(bucket)
         for index, gradient in enumerate(gradients):
@@ -144,10 +146,14 @@ class Moments:
             master, *moments = depends(inputs, [self._turn(apply)])
             old = dict(zip(groups, moments))
             new, state = apply_single(_rule(bucket).optimizer, gradient, master, old)
-            masters[index] = _choose(apply, new, master)
             for key, shards in groups.items():
                 shards[index] = _choose(apply, state[key], old[key])
-            self._previous = [masters[index], *(shards[index] for shards in groups.values())]
+            moments = [shards[index] for shards in groups.values()]
+            if compiling:
+                # The master then follows the moments, and a link to them would split the kernel.
+                master, moments = in_one_kernel(apply, master, moments), []
+            masters[index] = _choose(apply, new, master)
+            self._previous = [masters[index], *moments]
         return masters
 
     def _turn(self, apply: mx.array) -> mx.array:

@@ -49,14 +49,14 @@ class Update:
         true |= self._proxied_shards(factors * clip)
         self.discard()
         if self.pulse.compiling:
-            self.moments.step(true, apply)
+            self.moments.step(true, apply, compiling=True)
             self.pulse.announce(STEP)
             return
         # Uncompiled, the verdict can be read before anything changes.
         self.pulse.announce(STEP if self.plan.stage == 1 else UPDATE)
         self.pulse.check()
         if apply.item():
-            self.moments.step(true, apply)
+            self.moments.step(true, apply, compiling=False)
         self.pulse.extend()
 
     def discard(self) -> None:
@@ -146,6 +146,6 @@ class Update:
                 shard = shard if shard.size else mx.zeros(piece.shard_size)
                 # Or `mx.compile` would keep the float32 copy that the norm was taken from.
                 (shard,) = depends([shard], [each[piece.segments[0].tensor]])
-                scaled = shard * piece.spread(each, self.comm.rank)
+                scaled = piece.scale(shard, each, self.comm.rank)
                 true[bucket].append(scaled.astype(bucket.master_dtype))
         return true

@@ -109,6 +109,21 @@ def paced(array: mx.array, nodes: int = _CPU_RUN_AHEAD) -> mx.array:
     return result  # type: ignore[no-any-return]
 
 
+def row(matrix: mx.array, index: int) -> mx.array:
+    """`matrix[index]` as a view. Indexing with an integer copies."""
+    return matrix[index : index + 1].squeeze(0)
+
+
+def in_one_kernel(apply: mx.array, old: mx.array, others: Sequence[mx.array]) -> mx.array:
+    """`old` if `apply` is false, made to seem computed from `others`.
+
+    `mx.compile` gives one kernel several results only if the last is computed from the rest.
+    """
+    for other in others:
+        old = mx.where(apply, other.astype(old.dtype), old)
+    return old
+
+
 def random_key() -> mx.array:
     """The global key. It is the same object until something draws from it."""
     state: Any = mx.random.state

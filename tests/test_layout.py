@@ -48,19 +48,20 @@ def test_each_element_is_held_once_and_no_piece_passes_the_cap(shapes, ranks):
         spans = [range(s.start, s.start + s.size) for s in held if s.tensor is tensor]
         assert [i for span in spans for i in span] == list(range(tensor.size))
     for piece in plan.pieces:
-        assert piece.size < CAP + ranks
+        assert piece.size < CAP + ranks * ALIGNMENT
+        assert piece.shard_size % ALIGNMENT == 0
         assert all(segment.offset % ALIGNMENT == 0 for segment in piece.segments)
 
 
 @seeded
 @layouts
-def test_spread_gives_each_element_its_own_tensors_value(shapes, ranks):
+def test_each_element_is_scaled_by_its_own_tensors_factor(shapes, ranks):
     plan, wholes = build(shapes, ranks)
     values = {tensor: mx.array(i + 2.0) for i, tensor in enumerate(wholes)}
     scaled = {tensor: whole * values[tensor] for tensor, whole in wholes.items()}
     for piece in plan.pieces:
         for rank in range(ranks):
-            got = piece.pack(wholes, mx.float32, rank) * piece.spread(values, rank)
+            got = piece.scale(piece.pack(wholes, mx.float32, rank), values, rank)
             assert got.tolist() == piece.pack(scaled, mx.float32, rank).tolist()
 
 
