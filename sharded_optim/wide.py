@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from .collectives import depends
 from .derivatives import Arrays, with_vjp
+from .workarounds import row
 
 _WIDTH = 8
 
@@ -29,9 +30,9 @@ def stack_rows(arrays: Arrays) -> mx.array:
 def unstack(stacked: mx.array) -> list[mx.array]:
     rows = stacked.shape[0]
     if rows <= _WIDTH:
-        return [stacked[row] for row in range(rows)]
+        return [row(stacked, index) for index in range(rows)]
     step = -(-rows // _WIDTH)
-    return [row for start in range(0, rows, step) for row in unstack(stacked[start : start + step])]
+    return [one for start in range(0, rows, step) for one in unstack(stacked[start : start + step])]
 
 
 def gate_all(values: Arrays, vjp: Callable[[Arrays, Arrays], Arrays]) -> list[mx.array]:
