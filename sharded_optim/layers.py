@@ -54,7 +54,7 @@ def look_up(table: mx.array, indices: mx.array, earlier: Callable[[], mx.array |
         rows, total = cotangents[0].reshape(flat.size, *table.shape[1:]), earlier()
         if total is None:
             total = mx.zeros_like(table)
-        else:
+        elif flat.size:
             # Repeats of an index are summed first, in one of their rows, to round as MLX does.
             slots = mx.zeros(table.shape[0], mx.int32).at[flat].maximum(mx.arange(flat.size))
             rows = mx.zeros_like(rows).at[slots[flat]].add(rows)

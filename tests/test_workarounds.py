@@ -1,5 +1,7 @@
 """Each of these fails if MLX stops behaving as a workaround needs."""
 
+import io
+
 import mlx.core as mx
 import numpy as np
 
@@ -63,6 +65,33 @@ def test_checkpoint_hands_back_the_same_buffer():
     array = mx.array([1.0, 2.0])
     assert workarounds.same_buffer(mx.checkpoint(lambda x: x)(array), array)
     assert not workarounds.same_buffer(array * 1, array)
+
+
+def test_a_row_is_a_view_and_an_integer_index_is_not():
+    matrix = mx.arange(12).reshape(3, 4)
+    assert workarounds.row(matrix, 1).tolist() == [4, 5, 6, 7]
+    assert workarounds.same_buffer(workarounds.row(matrix, 1), matrix)
+    assert not workarounds.same_buffer(matrix[1], matrix)
+
+
+def test_results_share_a_kernel_only_if_the_last_follows_the_rest():
+    def compiled(link):
+        def update(apply, weight, moment):
+            new = 0.5 * moment + weight
+            moment = mx.where(apply, new, moment)
+            return moment, mx.where(apply, weight - new, link(apply, weight, [moment]))
+
+        return lambda apply: mx.compile(update)(mx.array(apply), mx.full(2, 3.0), mx.full(2, 4.0))
+
+    def kernels(results):
+        graph = io.StringIO()
+        mx.export_to_dot(graph, *results)
+        return graph.getvalue().count("Compiled")
+
+    fused = compiled(workarounds.in_one_kernel)
+    assert kernels(fused(True)) == 1 < kernels(compiled(lambda _, old, __: old)(True))
+    assert [result.tolist() for result in fused(True)] == [[5, 5], [-2, -2]]
+    assert [result.tolist() for result in fused(False)] == [[4, 4], [3, 3]]
 
 
 def all_sum_is_seen():
