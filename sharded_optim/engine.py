@@ -16,9 +16,9 @@ from mlx.nn.layers.base import Module
 from .backward import BackwardPass
 from .collectives import depends
 from .derivatives import Arrays, is_float, with_vjp
-from .layers import is_lookup, is_matmul, look_up
 from .layout import Tensor
 from .leaves import Method, Replay, Witness, call, is_replayable
+from .lookup import is_lookup, look_up
 from .pulse import Pulse
 from .scaling import scaled_call
 from .store import Store
@@ -185,7 +185,6 @@ class Engine:
             _, (arguments[inputs[0]],) = self._gather(unit, [arguments[inputs[0]]])
         gathered = self._open[unit]
         worthwhile = gathered.transient and any(len(p.shape) > 1 for p in own.values())
-        worthwhile |= self.backward is not None and is_matmul(method, kind)
         assigned = any(param in gathered.assigned for param in own.values())
         if not worthwhile or assigned or method in self._unreplayable:
             return call(method, module, arguments)
@@ -206,7 +205,6 @@ class Engine:
     ) -> Any:
         """Run a leaf so that its backward takes regathered weights, and not these."""
         own, number = self.sites[id(module)], self._open[unit].number
-        transient = self._open[unit].transient
         replay = Replay(method, type(module).__mro__[1], module, arguments)
         # `x += y` changes the Python object, so the inputs are noted first.
         inputs = [copy(arguments[key]) for key in replay.argument_keys]
@@ -227,13 +225,13 @@ class Engine:
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
             weights = primals[count:]
             # The unit gathered last is needed again at once, as is one that a checkpoint reran.
-            if transient and number != self._gathers:
+            if number != self._gathers:
                 wholes = self._regather(unit, number, cotangents[0])
                 keys = replay.weight_keys
                 weights = [wholes[own[k]] if k in own else w for k, w in zip(keys, weights)]
             return replay.vjp(primals[:count], weights, cotangents[0])
 
-        return with_vjp([*inputs, *weights], [out], vjp, replay.forward)[0]
+        return with_vjp([*inputs, *weights], [out], vjp)[0]
 
     def _wholes(self, unit: str, after: mx.array | None) -> dict[Tensor, mx.array]:
         store, buckets = self.store, self.units[unit]

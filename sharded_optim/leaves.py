@@ -11,7 +11,6 @@ import numpy as np
 from mlx.nn.layers.base import Module
 
 from .derivatives import Arrays, is_float
-from .layers import is_matmul, matmul_vjp
 from .workarounds import random_key
 
 Method = Callable[..., Any]
@@ -82,21 +81,17 @@ class Replay:
         self.weight_keys = [k for k, v in module.items() if isinstance(v, mx.array)]
         self._frozen = set(module._no_grad)
 
-    def forward(self, *primals: mx.array) -> mx.array:
-        """The call's output, from its array arguments and then its weights."""
-        live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
-        twin = self._kind.__new__(self._kind)
-        vars(twin).update(self._attributes)
-        dict.update(twin, self._entries)
-        for key, weight in zip(self.weight_keys, live[len(self.argument_keys) :]):
-            twin[key] = mx.stop_gradient(weight) if key in self._frozen else weight
-        arguments = self._arguments | dict(zip(self.argument_keys, live))
-        out: mx.array = call(self._method, twin, arguments)
-        return out
-
     def vjp(self, arguments: Arrays, weights: Arrays, cotangent: mx.array) -> Arrays:
-        if is_matmul(self._method, self._kind):
-            named = dict(zip(self.weight_keys, weights))
-            if gradients := matmul_vjp(self._kind, arguments[0], named, cotangent):
-                return gradients
-        return mx.vjp(self.forward, [*arguments, *weights], [cotangent])[1]
+        def forward(*primals: mx.array) -> mx.array:
+            live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
+            twin = self._kind.__new__(self._kind)
+            vars(twin).update(self._attributes)
+            dict.update(twin, self._entries)
+            for key, weight in zip(self.weight_keys, live[len(arguments) :]):
+                twin[key] = mx.stop_gradient(weight) if key in self._frozen else weight
+            out: mx.array = call(
+                self._method, twin, self._arguments | dict(zip(self.argument_keys, live))
+            )
+            return out
+
+        return mx.vjp(forward, [*arguments, *weights], [cotangent])[1]

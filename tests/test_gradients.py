@@ -10,6 +10,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from sharded_optim import status
+from sharded_optim.backward import squared_norm
 from sharded_optim.rules import STATE_KEY
 from sharded_optim.testing import run_ranks
 from sharded_optim.tokens import Ledger
@@ -332,3 +333,11 @@ def on_a_real_rank():
 def test_compiled_steps_on_real_ranks_clip_skip_and_catch(tmp_path):
     for results in cluster.launch(2, on_a_real_rank, tmp_path, deadline=550):
         assert list(results.values()) == [None] * 15, results
+
+
+@pytest.mark.parametrize("size", [5, 2**16, 2**16 + 1])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+def test_squared_norm_counts_every_element_in_float32(size, dtype):
+    # Squares too large for float16, whose sum float32 holds exactly.
+    values = 256 * np.random.default_rng(0).integers(1, 8, size)
+    assert squared_norm(mx.array(values).astype(dtype)).item() == np.square(values).sum()

@@ -1,4 +1,4 @@
-"""Our gradients for MLX's `Linear` and `Embedding` have the values of its own, at less cost."""
+"""Our gradient for a tied `Embedding` has the values of MLX's own, at less cost."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -6,9 +6,8 @@ import mlx.optimizers as optim
 import numpy as np
 import pytest
 
-from sharded_optim import backward, layers
+from sharded_optim import backward, lookup
 from sharded_optim.testing import run_ranks
-from sharded_optim.workarounds import same_buffer
 from tests.support.parity import assert_same_run, loop_run
 
 ROWS, WIDTH = 6, 8
@@ -31,7 +30,7 @@ def test_lookup_adds_mlxs_gradient_to_the_earlier_one_bit_for_bit(name, waiting,
     cotangent = mx.random.normal((*indices.shape, WIDTH), dtype)
 
     def ours(table):
-        return layers.look_up(table, indices, lambda: earlier if waiting else None)
+        return lookup.look_up(table, indices, lambda: earlier if waiting else None)
 
     (rows,), (got,) = mx.vjp(ours, [table], [cotangent])
     _, (want,) = mx.vjp(lambda table: table[indices], [table], [cotangent])
@@ -39,24 +38,15 @@ def test_lookup_adds_mlxs_gradient_to_the_earlier_one_bit_for_bit(name, waiting,
     assert got.tolist() == (earlier + want if waiting else want).tolist()
 
 
-def test_a_matmuls_gradient_is_mlxs_and_flattens_without_a_copy():
-    mx.random.seed(0)
-    x, weight, cotangent = map(mx.random.normal, [(2, 3, WIDTH), (ROWS, WIDTH), (2, 3, ROWS)])
-    got = layers.matmul_vjp(nn.Linear, x, {"weight": weight}, cotangent)
-    _, want = mx.vjp(lambda x, weight: x @ weight.T, [x, weight], [cotangent])
-    for ours, theirs in zip(got, want, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
-    assert same_buffer(got[1].reshape(-1), got[1])
-    assert not same_buffer(want[1].reshape(-1), want[1])
-
-
 class Tied(nn.Module):
     """Enough beside the table that its gradient may wait for the lookup's."""
+
+    kind = nn.Embedding
 
     def __init__(self, body):
         super().__init__()
         mx.random.seed(0)
-        self.table, self.body = nn.Embedding(ROWS, WIDTH), body
+        self.table, self.body = self.kind(ROWS, WIDTH), body
         self.blocks = [nn.Linear(WIDTH, WIDTH) for _ in range(6)]
 
     def __call__(self, indices):
@@ -81,6 +71,11 @@ def checkpointed(m, i):
     return m.table.as_linear(m.mix(nn.utils.checkpoint(m.table, lambda: m.table(i))()))
 
 
+def mapped(m, i):
+    shift = m.table.weight[0]  # Gathers it, which cannot be done under vmap.
+    return m.table.as_linear(m.mix(shift + mx.vmap(m.table)(i)))
+
+
 BODIES = {
     "lookup, then head": usual,
     "two lookups in a row": lambda m, i: m.table.as_linear(m.mix(m.table(i) * m.table(i[::-1]))),
@@ -89,6 +84,7 @@ BODIES = {
     "a stopped lookup": lambda m, i: m.table.as_linear(m.mix(mx.stop_gradient(m.table(i)))),
     "a checkpointed lookup": checkpointed,
     "the head reads the weight": lambda m, i: m.mix(m.table(i)) @ m.table.weight.T,
+    "a lookup under vmap": mapped,
     "a keyword": lambda m, i: m.table.as_linear(m.mix(m.table(x=i))),
     "a Python index": lambda m, i: m.table.as_linear(m.mix(m.table(i) + m.table(2))),
 }
@@ -131,29 +127,14 @@ def test_a_layer_that_the_user_patched_keeps_its_own_gradient(kind, name, stage,
     assert_equals_reference(usual, stage)
 
 
-class Mapping(nn.Module):
-    """A block that maps its own layer, which is gathered by then."""
-
-    def __init__(self, transform):
-        super().__init__()
-        self.a, self.b, self.transform = nn.Linear(5, 5), nn.Linear(5, 5), transform
-
-    def __call__(self, x):
-        return self.transform(self.b, self.a(x))
+class Doubled(nn.Embedding):
+    def __getattr__(self, key):
+        return 2 * self["weight"] if key == "weight" else super().__getattr__(key)
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [lambda f, x: mx.vmap(f)(x), lambda f, x: mx.jvp(f, [x], [x])[1][0]],
-    ids=["vmap", "jvp"],
-)
-def test_a_transform_inside_a_block_equals_reference_at_stage_two(transform):
-    def run(stage):
-        mx.random.seed(0)
-        model = nn.Sequential(Mapping(transform), Mapping(transform), nn.Linear(5, 3))
-        return loop_run(model, optim.SGD(0.1), stage)
-
-    assert_same_run(run(2), run(0))
+def test_a_subclass_that_changes_its_weight_keeps_its_own_lookup(monkeypatch):
+    monkeypatch.setattr(Tied, "kind", Doubled)
+    assert_equals_reference(usual, 3)
 
 
 def test_lookups_gradient_is_added_in_place():
@@ -169,15 +150,7 @@ def test_lookups_gradient_is_added_in_place():
         return (mx.get_peak_memory() - before) / table.nbytes
 
     def ours(take):
-        return mx.grad(lambda table: layers.look_up(table, indices, take).sum())(table)
+        return mx.grad(lambda table: lookup.look_up(table, indices, take).sum())(table)
 
     assert tables_made(ours) < 0.1
     assert tables_made(lambda take: take() + mx.grad(lambda t: t[indices].sum())(table)) >= 1
-
-
-@pytest.mark.parametrize("size", [5, 2**16, 2**16 + 1])
-@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
-def test_squared_norm_counts_every_element_in_float32(size, dtype):
-    # Squares too large for float16, whose sum float32 holds exactly.
-    values = 256 * np.random.default_rng(0).integers(1, 8, size)
-    assert backward.squared_norm(mx.array(values).astype(dtype)).item() == np.square(values).sum()
