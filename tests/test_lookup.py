@@ -129,7 +129,8 @@ def test_a_layer_that_the_user_patched_keeps_its_own_gradient(kind, name, stage,
 
 class Doubled(nn.Embedding):
     def __getattr__(self, key):
-        return 2 * self["weight"] if key == "weight" else super().__getattr__(key)
+        value = super().__getattr__(key)
+        return 2 * value if key == "weight" else value
 
 
 def test_a_subclass_that_changes_its_weight_keeps_its_own_lookup(monkeypatch):
