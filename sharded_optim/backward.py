@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from .edits import Edits
 from .layout import Layout, Tensor
 from .plan import Bucket
 from .pulse import STEP, Pulse
@@ -47,6 +48,7 @@ class BackwardPass:
         self.scaled = self.outside = self.begun = False
         # Whether each assignment in forward changed a weight.
         self.changes: list[mx.array] = []
+        self.edits = Edits()
         self._receipts: Counter[Tensor] = Counter()
         self._waiting: list[tuple[Bucket, dict[Tensor, mx.array]]] = []
         self._expected: Counter[Bucket] = Counter()
@@ -112,13 +114,17 @@ class BackwardPass:
         self._waiting += self._held.items()
         self._held = {}
         self.flush()
-        rows = self._commit(receipts) if receipts else []
+        changes, self.changes = [*self.changes, *self.edits.close()], []
+        changed = mx.any(mx.stack([mx.array(False), *changes]))
+        rows = self._commit(receipts, changed) if receipts else []
+        if changes and not receipts:
+            self.status.flag(Fault.ASSIGNMENT, mx.any(self.comm.gather(changed[None], "changes")))
         # The trainer's own all_sum shares our sockets, so it must wait for our last collective.
         gradients = all_after([*rows, *resident], self.comm.tail)
         self.pulse.announce(STEP)
         return gradients
 
-    def _commit(self, receipts: Sequence[mx.array]) -> list[mx.array]:
+    def _commit(self, receipts: Sequence[mx.array], changed: mx.array) -> list[mx.array]:
         store, comm = self.store, self.comm
         squares = []
         for bucket, held in store.gradients.items():
@@ -129,11 +135,10 @@ class BackwardPass:
         # past the gates, or that a gate served some other derivative than this pass's.
         expected = mx.array([float(self._receipts[param]) for param in store.plan.tokens])
         bypassed = mx.any(stack_rows(receipts) != expected[:, None])
-        changed = mx.any(mx.stack([mx.array(False), *self.changes]))
         report = mx.concatenate([*squares, mx.stack([bypassed, changed]).astype(mx.float32)])
         total = comm.gather(report, "norms").reshape(comm.size, -1).sum(axis=0)
         self.status.flag(Fault.BYPASS, total[-2] > 0)
         self.status.flag(Fault.ASSIGNMENT, total[-1] > 0)
         rows = self.ledger.issue(mx.sqrt(total[:-2]) / (comm.size * self.status.scale))
-        self._shards, self._squares, self.changes = {}, {}, []
+        self._shards, self._squares = {}, {}
         return [row.reshape(p.read().shape) for row, p in zip(unstack(rows), store.plan.tokens)]

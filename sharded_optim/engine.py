@@ -87,6 +87,8 @@ class Engine:
         """New tokens were put in the model. At the root, under a transform, a pass begins."""
         self._open.clear()
         self._events += 1
+        if self.backward:
+            self.backward.changes += self.backward.edits.close()
         if is_root and self.backward is None and tracing():
             self._begin_pass()
 
@@ -132,7 +134,7 @@ class Engine:
             # It will stay until backward. A view would keep the whole piece with it.
             weight = gathered.copies.setdefault(param, mx.contiguous(weight))
         gathered.originals.setdefault(param, copy(weight))
-        return weight
+        return self.backward.edits.lend(param, weight) if self.backward else weight
 
     def assign(self, param: Param, value: Any) -> None:
         """Forward may put a cast or a copy in a weight's place, until the unit is released."""
@@ -186,7 +188,7 @@ class Engine:
         gathered = self._open[unit]
         worthwhile = gathered.transient and any(len(p.shape) > 1 for p in own.values())
         assigned = any(param in gathered.assigned for param in own.values())
-        if not worthwhile or assigned or method in self._unreplayable:
+        if not worthwhile or assigned or self._edited(own) or method in self._unreplayable:
             return call(method, module, arguments)
         return self._call_leaf(method, module, arguments, unit)
 
@@ -195,10 +197,13 @@ class Engine:
         param, backward, given = own.get("weight"), self.backward, list(arguments.values())
         if not backward or param not in self._patient or list(map(type, given)) != [mx.array]:
             return None
-        table = self.read(param)
-        if param in self._open[param.unit].assigned:
-            return None
-        return look_up(table, given[0], lambda: backward.take(param))
+        if param.unit in self._open or self._edited(own):
+            return None  # The head's gradient must go straight to a gate.
+        return look_up(self.read(param), given[0], lambda: backward.take(param))
+
+    def _edited(self, own: dict[str, Param]) -> bool:
+        backward = self.backward
+        return bool(backward and any(backward.edits.of(p) is not None for p in own.values()))
 
     def _call_leaf(
         self, method: Method, module: Module, arguments: dict[Any, Any], unit: str
@@ -212,7 +217,8 @@ class Engine:
         events, outer, self._leaf = self._events, self._leaf, module
         try:
             out = call(method, module, arguments)
-            if events != self._events or not witness.saw_nothing() or not is_float(out):
+            pure = events == self._events and witness.saw_nothing() and not self._edited(own)
+            if not pure or not is_float(out):
                 # It drew, stored or read something. Its views now pin the whole piece, so
                 # later calls of its kind get copies.
                 self._unreplayable.add(method)

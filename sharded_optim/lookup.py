@@ -16,6 +16,8 @@ def is_lookup(method: object, kind: type) -> bool:
         and isinstance(method, FunctionType)
         and method.__globals__.get("__name__") == Embedding.__module__
         and method.__code__.co_qualname == "Embedding.__call__"
+        # A later MLX may do more than index the weight.
+        and method.__code__.co_names == ("weight",)
     )
 
 
@@ -36,7 +38,5 @@ def look_up(table: mx.array, indices: mx.array, earlier: Callable[[], mx.array |
             rows = mx.zeros_like(rows).at[slots[flat]].add(rows)
         return [total.at[flat].add(rows), mx.zeros_like(primals[1])]
 
-    def again(table: mx.array, indices: mx.array) -> mx.array:
-        return table[mx.stop_gradient(indices)]
-
-    return with_vjp([table, mx.stop_gradient(indices)], [again(table, indices)], vjp, again)[0]
+    indices = mx.stop_gradient(indices)
+    return with_vjp([table, indices], [table[indices]], vjp)[0]

@@ -151,9 +151,11 @@ class Moments:
             moments = [shards[index] for shards in groups.values()]
             if compiling:
                 # The master then follows the moments, and a link to them would split the kernel.
-                master, moments = in_one_kernel(apply, master, moments), []
-            masters[index] = _choose(apply, new, master)
-            self._previous = [masters[index], *moments]
+                masters[index] = _choose(apply, new, in_one_kernel(apply, master, moments))
+                self._previous = [masters[index]]
+            else:
+                masters[index] = _choose(apply, new, master)
+                self._previous = [masters[index], *moments]
         return masters
 
     def _turn(self, apply: mx.array) -> mx.array:

@@ -1,6 +1,7 @@
 """What we need from MLX and it has no call for. `tests/test_workarounds.py` pins each one."""
 
 import contextlib
+import ctypes
 import io
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -68,6 +69,14 @@ def same_buffer(a: mx.array, b: mx.array) -> bool:
     """MLX's transforms wrap an array in a new Python object, so `is` cannot tell."""
     mx.eval(a, b)
     return np.may_share_memory(np.asarray(a), np.asarray(b))
+
+
+def identity(array: mx.array) -> bytes:
+    """Changes when `array` is changed in place, provided that a copy keeps its old value alive.
+
+    MLX then points the same Python object at a new node. These are the object's own bytes.
+    """
+    return ctypes.string_at(id(array), type(array).__basicsize__)[object.__basicsize__ :]
 
 
 def follows_all_sum(array: mx.array) -> bool:

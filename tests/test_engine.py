@@ -81,6 +81,20 @@ def in_place(self, x):
     return mx.tanh(x) @ self.weight
 
 
+def masking(model, x):
+    weight = model.a.weight
+    x, before = model.a(x), weight * 1
+    weight *= mx.tri(WIDTH)
+    x = model.a(model.b(x))
+    weight[:] = before
+    return model.a(x)
+
+
+def doubling_a_gradient(self, x):
+    self.weight[0] = 2 * self.weight[0] - mx.stop_gradient(self.weight[0])
+    return x @ self.weight
+
+
 def seeded_by_python(self, x):
     return (x @ self.weight) * random.random()
 
@@ -145,6 +159,10 @@ MODELS = {
         lambda m, x: m.leaf(x) + m.leaf._notes.pop(), leaf=Leaf(with_side_output, _notes=[])
     ),
     "a leaf changes its input in place": lambda: leaf(in_place),
+    "a parent masks a weight in place for one call": lambda: Around(
+        masking, a=linear(), b=linear()
+    ),
+    "a leaf changes a row's gradient in place": lambda: leaf(doubling_a_gradient),
     "a leaf counts its calls": lambda: leaf(counting, calls=0),
     "a leaf draws from MLX": lambda: leaf(lambda m, x: x @ (m.weight * random_of(WIDTH, WIDTH))),
     "a leaf draws from NumPy": lambda: leaf(lambda m, x: (x @ m.weight) * np.random.rand()),
@@ -333,10 +351,46 @@ def shrinking_by_key(self, x):
     return x @ self.weight
 
 
-@pytest.mark.parametrize("body", [shrinking, shrinking_in_place, shrinking_by_key])
-def test_forward_that_changes_a_weight_is_refused(body):
+def shrinking_by_alias(self, x):
+    weight = self.weight
+    weight *= 0.9
+    return x @ weight
+
+
+def zeroing_a_row(self, x):
+    self.weight[0] = 0
+    return x @ self.weight
+
+
+def zeroing_after_the_call(model, x):
+    weight, x = model.a.weight, model.a(x)
+    weight[0] = 0
+    return x
+
+
+BODIES = [shrinking, shrinking_in_place, shrinking_by_key, shrinking_by_alias, zeroing_a_row]
+CHANGING = {body.__name__: lambda body=body: leaf(body) for body in BODIES} | {
+    "by a parent": lambda: Around(zeroing_after_the_call, a=linear()),
+    "in a checkpoint": lambda: Around(checkpointed, blocks=[Leaf(zeroing_a_row), linear()]),
+}
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("name", CHANGING)
+def test_forward_that_changes_a_weight_is_refused(name, stage):
     with pytest.raises(RuntimeError, match="forward pass changes the value"):
-        run_ranks(2, lambda _: train(lambda: leaf(body), 3))
+        run_ranks(2, lambda _: train(CHANGING[name], stage))
+
+
+@pytest.mark.parametrize("body", [shrinking, zeroing_a_row])
+def test_forward_that_changes_a_frozen_weight_is_refused_when_no_trained_one_is_sharded(body):
+    def make():
+        model = Around(lambda m, x: m.leaf(x) + m.extra[0], leaf=Leaf(body)).freeze()
+        model.extra = [random_of(WIDTH)]
+        return model
+
+    with pytest.raises(RuntimeError, match="forward pass changes the value"):
+        run_ranks(2, lambda _: train(make, 3))
 
 
 def test_call_compiled_without_the_state_is_refused():

@@ -76,6 +76,29 @@ def mapped(m, i):
     return m.table.as_linear(m.mix(shift + mx.vmap(m.table)(i)))
 
 
+def masked(m, i):
+    weight = m.table.weight
+    before = weight * 1
+    weight *= mx.array([2.0, 0, 2, 2, 0, 2])[:, None]
+    rows = m.table(i)
+    weight[:] = before
+    return m.table.as_linear(m.mix(rows))
+
+
+def shifted(m, i):
+    weight = m.table.weight
+    weight += 0.1
+    rows = m.table(i)
+    weight -= 0.1
+    return m.table.as_linear(m.mix(rows))
+
+
+def padded(m, i):
+    weight = m.table.weight
+    weight[0] = mx.stop_gradient(weight[0])
+    return usual(m, i)
+
+
 BODIES = {
     "lookup, then head": usual,
     "two lookups in a row": lambda m, i: m.table.as_linear(m.mix(m.table(i) * m.table(i[::-1]))),
@@ -85,6 +108,9 @@ BODIES = {
     "a checkpointed lookup": checkpointed,
     "the head reads the weight": lambda m, i: m.mix(m.table(i)) @ m.table.weight.T,
     "a lookup under vmap": mapped,
+    "a mask, undone before the head": masked,
+    "a shift, undone but for rounding": shifted,
+    "a row that gets no gradient": padded,
     "a keyword": lambda m, i: m.table.as_linear(m.mix(m.table(x=i))),
     "a Python index": lambda m, i: m.table.as_linear(m.mix(m.table(i) + m.table(2))),
 }
@@ -107,6 +133,10 @@ def assert_equals_reference(body, stage):
 @pytest.mark.parametrize("name", BODIES)
 def test_tied_model_equals_reference(name, stage):
     assert_equals_reference(BODIES[name], stage)
+
+
+def test_mlxs_own_lookup_is_recognised():
+    assert lookup.is_lookup(nn.Embedding.__call__, nn.Embedding)
 
 
 def test_the_tied_check_notices_a_lost_gradient_of_the_head(monkeypatch):

@@ -1,6 +1,7 @@
 """Each of these fails if MLX stops behaving as a workaround needs."""
 
 import io
+from copy import copy
 
 import mlx.core as mx
 import numpy as np
@@ -92,6 +93,17 @@ def test_results_share_a_kernel_only_if_the_last_follows_the_rest():
     assert kernels(fused(True)) == 1 < kernels(compiled(lambda _, old, __: old)(True))
     assert [result.tolist() for result in fused(True)] == [[5, 5], [-2, -2]]
     assert [result.tolist() for result in fused(False)] == [[4, 4], [3, 3]]
+
+
+def test_identity_changes_only_with_a_change_in_place():
+    array = mx.ones((2, 2)) * 2
+    originals, seen = [copy(array)], [workarounds.identity(array)]
+    mx.eval(array, array + 1, array[0], array.T)
+    assert workarounds.identity(array) == seen[0]
+    array *= 1
+    originals.append(copy(array)), seen.append(workarounds.identity(array))
+    array[0] = 2
+    assert len({*seen, workarounds.identity(array)}) == 3
 
 
 def all_sum_is_seen():
