@@ -183,7 +183,8 @@ def seeded_kill(seed, straight):
 
 
 def assert_survives(rank, mishap, argv, straight, folder):
-    outcomes = run(folder, argv, {rank: mishap})
+    # After a kill inside a collective, MLX may block until the watchdog ends the other rank.
+    outcomes = run(folder, [*argv, "--timeout", "30"], {rank: mishap})
     assert outcomes[rank].status == -signal.SIGKILL, outcomes
     survivor, want = outcomes[1 - rank], saved(straight)
     # The other rank may finish, if the kill came after their last meeting.
