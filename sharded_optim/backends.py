@@ -28,6 +28,10 @@ class Backend:
     send: bool = False
     on_gpu: bool = False
 
+    @property
+    def rehearsal(self) -> bool:
+        return self.name == "rehearsal"
+
     def scatter(self, ranks: int) -> Scatter:
         """The cheapest reduce-scatter. Chosen by name: trying one can freeze a ring."""
         if self.sum_scatter:

@@ -59,7 +59,7 @@ class Sharding:
         max_grad_norm: float | None = None,
     ) -> None:
         self.optimizer, self.model, self.plan, self.cluster = optimizer, model, plan, cluster
-        self.rehearsal = cluster.comm.backend.name == "rehearsal"
+        self.rehearsal = cluster.comm.backend.rehearsal
         self.store = store = Store(plan, cluster)
         self.status = Status(plan.float16 and plan.stage > 1, stops=not self.rehearsal)
         self.pulse = Pulse(cluster, self.status)

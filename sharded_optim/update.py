@@ -87,8 +87,12 @@ class Update:
         params = list(dict.fromkeys(names.values()))
         arrays = [flat[param.name] for param in params]
         # Slicing saves a reduce-scatter, but only if the trainer has averaged already.
-        self._averaged = self.plan.stage == 1 or not any(b.proxied for b in self.plan.buckets)
-        self._averaged = self._averaged and self.comm.size > 1 and follows_all_sum(arrays[-1])
+        self._averaged = (
+            (self.plan.stage == 1 or not any(b.proxied for b in self.plan.buckets))
+            and self.comm.size > 1
+            # A rehearsal's all_sum leaves no mark in the graph.
+            and (self.comm.backend.rehearsal or follows_all_sum(arrays[-1]))
+        )
         # One node in front of the trainer's all_sums gives them one order on every rank.
         self.comm.follow(arrays)
         return dict(zip(params, all_after(arrays, self.comm.tail)))

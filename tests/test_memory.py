@@ -3,6 +3,7 @@
 import gc
 import itertools
 from functools import partial
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,6 +16,7 @@ from mlx_lm.tuner import trainer
 
 from sharded_lm import lora
 from sharded_lm.metrics import Metrics
+from sharded_optim.collectives import Collectives
 from sharded_optim.testing import rehearse
 from tests.support import cluster, models
 from tests.support.parity import wrap
@@ -134,14 +136,30 @@ def test_loading_lazily_peaks_at_a_quarter_plus_one_unit(tmp_path):
     assert mx.get_peak_memory() - before < size / 4 + 1.25 * 4 * BLOCK + adapters
 
 
-def real_peak():
-    return measure(3, layers=16)[1]
+def real_peak(stage):
+    return measure(stage, layers=16)[1]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_rehearsal_is_within_five_percent_of_real_ranks(ranks, tmp_path):
-    real = cluster.launch(ranks, real_peak, tmp_path)
-    assert rehearsed(ranks, 3, layers=16)[1] == pytest.approx(real[0], rel=0.05)
+@pytest.mark.parametrize(
+    ("ranks", "stage"),
+    [(2, 3), (3, 3)]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 1), (3, 1), (2, 2), (3, 2)]],
+)
+def test_rehearsal_is_within_five_percent_of_real_ranks(ranks, stage, tmp_path):
+    real = cluster.launch(ranks, real_peak, tmp_path, stage)
+    assert rehearsed(ranks, stage, layers=16)[1] == pytest.approx(real[0], rel=0.05)
+
+
+def test_rehearsed_stage_one_slices_averaged_gradients_as_real_ranks_do():
+    with rehearse(2):
+        model = models.llama(1)
+        step = compiled_step(model, wrap(optim.SGD(0.1), model, 1))
+        spy = mock.patch.object(
+            Collectives, "reduce_scatter", autospec=True, side_effect=Collectives.reduce_scatter
+        )
+        with spy as reduce_scatter:
+            step()
+    reduce_scatter.assert_not_called()
 
 
 def test_memory_levels_off_over_steps_of_varying_length():
