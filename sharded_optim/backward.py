@@ -46,8 +46,6 @@ class BackwardPass:
         # Whether the root's output was scaled, a weight was read outside the root's call, and
         # backward has reached the root's output.
         self.scaled = self.outside = self.begun = False
-        # Whether each assignment in forward changed a weight.
-        self.changes: list[mx.array] = []
         self.edits = Edits()
         self._receipts: Counter[Tensor] = Counter()
         self._waiting: list[tuple[Bucket, dict[Tensor, mx.array]]] = []
@@ -114,7 +112,7 @@ class BackwardPass:
         self._waiting += self._held.items()
         self._held = {}
         self.flush()
-        changes, self.changes = [*self.changes, *self.edits.close()], []
+        changes = self.edits.close()
         changed = mx.any(mx.stack([mx.array(False), *changes]))
         rows = self._commit(receipts, changed) if receipts else []
         if changes and not receipts:

@@ -1,4 +1,4 @@
-"""Weights that forward changes in place, as in `weight[0] = 0`. No proxy hears of that."""
+"""Weights that forward changes: by assignment, or in place, which no proxy hears of."""
 
 from copy import copy
 from typing import NamedTuple
@@ -33,6 +33,7 @@ class Edits:
 
     def __init__(self) -> None:
         self._loans: dict[Tensor, dict[int, _Loan]] = {}
+        self._changes: list[mx.array] = []
 
     def of(self, param: Tensor) -> mx.array | None:
         """The object that was changed, if any. It is the weight from then on."""
@@ -48,7 +49,19 @@ class Edits:
             loans[id(weight)] = _Loan(weight, copy(weight), identity(weight))
         return weight
 
+    def note_assignment(self, param: Tensor, value: mx.array) -> None:
+        """`value` takes the place of a weight that was lent."""
+        *_, latest = self._loans[param].values()
+        self._changes.append(mx.any(mx.stop_gradient(value != latest.original)))
+
+    def end_loans(self) -> None:
+        """Forget the objects, noting for each that was changed whether its values still differ."""
+        loans = [loan for held in self._loans.values() for loan in held.values()]
+        self._changes += [loan.differs() for loan in loans if loan.edited]
+        self._loans = {}
+
     def close(self) -> list[mx.array]:
-        """Forget the objects. For each that was changed, whether its values still differ."""
-        loans, self._loans = self._loans, {}
-        return [loan.differs() for held in loans.values() for loan in held.values() if loan.edited]
+        """Forget everything. For each assignment and edit, whether it changed the weight."""
+        self.end_loans()
+        changes, self._changes = self._changes, []
+        return changes

@@ -42,8 +42,6 @@ class Gathered:
     # Whether backward would keep a transient piece alive through a weight that it needs.
     transient: bool
     used: set[Tensor] = field(default_factory=set)
-    # The weights as they were first read: `weight *= 2` changes the Python object.
-    originals: dict[Tensor, mx.array] = field(default_factory=dict)
     copies: dict[Tensor, mx.array] = field(default_factory=dict)
     assigned: dict[Tensor, mx.array] = field(default_factory=dict)
 
@@ -88,7 +86,7 @@ class Engine:
         self._open.clear()
         self._events += 1
         if self.backward:
-            self.backward.changes += self.backward.edits.close()
+            self.backward.edits.end_loans()
         if is_root and self.backward is None and tracing():
             self._begin_pass()
 
@@ -133,7 +131,6 @@ class Engine:
         if gathered.transient and not own:
             # It will stay until backward. A view would keep the whole piece with it.
             weight = gathered.copies.setdefault(param, mx.contiguous(weight))
-        gathered.originals.setdefault(param, copy(weight))
         return self.backward.edits.lend(param, weight) if self.backward else weight
 
     def assign(self, param: Param, value: Any) -> None:
@@ -145,8 +142,7 @@ class Engine:
         self.read(param)
         gathered = self._open[param.unit]
         if self.backward:
-            changed = value != gathered.originals[param]
-            self.backward.changes.append(mx.any(mx.stop_gradient(changed)))
+            self.backward.edits.note_assignment(param, value)
         self._events += 1
         gathered.assigned[param] = value
 
