@@ -25,7 +25,8 @@ def free_port() -> int:
 
 
 def main() -> None:
-    from sharded_lm import lora, options
+    from sharded_lm import lora
+    from sharded_lm.inputs import options
 
     job = ["-c", str(HERE / "full.yaml"), "--data", str(HERE / "data"), *sys.argv[1:]]
     if MARKS in os.environ:

@@ -10,21 +10,18 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.nn.layers.base import Module
-from mlx.nn.layers.embedding import Embedding
-from mlx.nn.layers.linear import Linear
-from mlx.nn.layers.normalization import RMSNorm
-from mlx.nn.utils import average_gradients, value_and_grad
-from mlx.optimizers.optimizers import SGD, Optimizer
+from mlx.nn import Embedding, Linear, Module, RMSNorm, average_gradients, value_and_grad
+from mlx.optimizers import SGD, Optimizer
 
-from . import selftest
-from .backends import ClusterError
-from .cluster import Cluster
-from .memory import machine_memory, size_text
+from .distributed import selftest
+from .distributed.cluster import Cluster
+from .distributed.watchdog import die_soon
+from .errors import ClusterError
+from .layout.units import flatten
 from .optimizer import ShardedOptimizer
-from .settings import Stage, is_positive, versions
-from .units import flatten
-from .watchdog import die_soon
+from .plan.facts import versions
+from .plan.memory import machine_memory, size_text
+from .plan.options import Stage
 
 _STEPS = 4
 _VOCABULARY, _WIDTH = 53, 19
@@ -167,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="how long to wait for a rank that makes no progress (default: %(default)s)",
     )
     timeout = parser.parse_args(argv).timeout
-    if not is_positive(timeout):
+    if not timeout > 0:
         parser.error(f"--timeout must be a number above 0, not {timeout:g}")
     try:
         with warnings.catch_warnings(record=True) as caught:

@@ -4,27 +4,29 @@ import contextlib
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Unpack
 
 import mlx.core as mx
-from mlx.nn.layers.base import Module
-from mlx.optimizers.optimizers import Optimizer
+from mlx.nn import Module
+from mlx.optimizers import Optimizer
 
-from . import selftest
-from .backends import Group
-from .cluster import Cluster
-from .memory import footprint, machine_memory, size_text
-from .plan import MasterDtype, Plan, Precision
-from .rules import STATE_KEY, check_optimizer, leaves
-from .settings import DEFAULT_TIMEOUT, Settings, Stage, is_positive
+from .compat.probes import check_mlx
+from .compat.transforms import tracing
+from .distributed import selftest
+from .distributed.backends import Group
+from .distributed.cluster import Cluster
+from .errors import warn
+from .layout.units import survey
+from .plan.buckets import Plan
+from .plan.facts import facts_of
+from .plan.memory import fit, footprint, machine_memory, size_text
+from .plan.options import OPTIONS, Options, check_options, with_defaults
+from .plan.rules import STATE_KEY, check_optimizer, inner_optimizers
 from .sharding import Sharding, check_unwrapped
-from .units import Units, survey
-from .workarounds import tracing
 
 _WRAPPING = "wrapping the optimizer"
 
@@ -38,21 +40,8 @@ def _trainer_hooks() -> list[Callable[["ShardedOptimizer", FrameType], None]]:
 class ShardedOptimizer(Optimizer):
     """Wraps `optimizer` so that each rank holds a part of the training state of `model`.
 
-    Build it on every rank, after freezing parameters or adding LoRA layers.
-
-    Args:
-        stage: 1 shards the masters and optimizer state, 2 the gradients too, 3 the weights too.
-            "auto" takes the first that fits `memory_budget`.
-        group: The ranks. By default, all of them.
-        units: What is gathered together: modules, their classes, path patterns such as
-            "model.layers.*", or a test of (path, module). By default, each block.
-        master_dtype: `mx.float32`, or "model" to update weights in their own dtype.
-        compute_dtype: The dtype in which weights are gathered and used. By default, their own.
-        reduce_dtype: The dtype in which gradients are summed over ranks. By default, their own.
-        max_grad_norm: Clip the gradients to this global norm.
-        memory_budget: Bytes that a rank may use. A third is left for activations, and what
-            stage 3 leaves of the rest keeps units gathered.
-        timeout: Seconds without progress after which a waiting rank reports and exits.
+    Build it on every rank, after freezing parameters or adding LoRA layers. `group` is all ranks
+    by default. `Options` lists the other keywords, and `docs/python.md` explains them.
     """
 
     def __init__(
@@ -60,38 +49,32 @@ class ShardedOptimizer(Optimizer):
         optimizer: Optimizer,
         model: Module,
         *,
-        stage: Stage = 3,
         group: Group | None = None,
-        units: Units | None = None,
-        master_dtype: MasterDtype = mx.float32,
-        compute_dtype: mx.Dtype | None = None,
-        reduce_dtype: mx.Dtype | None = None,
-        max_grad_norm: float | None = None,
-        memory_budget: float | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
+        **given: Unpack[Options],
     ) -> None:
-        precision = Precision(master_dtype, compute_dtype, reduce_dtype)
-        settings = Settings(stage, precision, max_grad_norm, memory_budget, timeout)
-        cluster = Cluster(group, timeout if is_positive(timeout) else DEFAULT_TIMEOUT)
+        options, timeouts = with_defaults(given), OPTIONS["timeout"]
+        # A wrong timeout is reported below, once there is a cluster to report it to.
+        timeout = options["timeout"] if timeouts.accepts(options["timeout"]) else timeouts.default
+        cluster = Cluster(group, timeout)
         with cluster.together(_WRAPPING):
+            check_mlx()
             _check_types(optimizer, model)
-            settings.check()
+            check_options(options)
             check_unwrapped(model)
             check_optimizer(optimizer)
-            params = survey(model, units)
-            facts = settings.facts(params, optimizer)
+            params = survey(model, options["units"])
+            facts = facts_of(options, params, optimizer)
         cluster.agree(_WRAPPING, facts)
         cluster.comm.may_overlap &= len(set(cluster.share(_WRAPPING, cluster.comm.overlaps))) == 1
         # Shards are equal, so the smallest machine is the bound.
-        budget = min(cluster.share(_WRAPPING, int(memory_budget or machine_memory())))
+        budget = min(cluster.share(_WRAPPING, int(options["memory_budget"] or machine_memory())))
         with cluster.together(_WRAPPING):
-            plan = settings.plan(params, optimizer, cluster.size, budget)
-            self._sharding = Sharding(optimizer, model, plan, cluster, max_grad_norm)
+            plan = fit(params, optimizer, cluster.comm.partition, options, budget)
+            self._sharding = Sharding(optimizer, model, plan, cluster, options)
         cluster.agree(_WRAPPING, _treatments(plan, optimizer))
-        if cluster.size > 1 and not self._sharding.rehearsal:
-            selftest.check_collectives(cluster)
-            selftest.warn_about_metal(cluster, *_largest_transfer(plan))
-        _remark(plan, cluster.rank, budget if stage == "auto" else None)
+        if cluster.size > 1:
+            cluster.comm.transport.check_values(lambda: _test_link(cluster, plan))
+        _remark(plan, cluster.rank, budget if options["stage"] == "auto" else None)
         self._sharding.start()
         self._optimizer = optimizer
         # The wrapped optimizer's own dict where it has one, so its entries stay where they were.
@@ -135,7 +118,7 @@ class ShardedOptimizer(Optimizer):
     @property
     def step(self) -> mx.array:
         """The number of updates applied."""
-        step: mx.array = next(leaves(self._optimizer)).step
+        step: mx.array = next(inner_optimizers(self._optimizer)).step
         return step
 
     @property
@@ -156,7 +139,7 @@ class ShardedOptimizer(Optimizer):
     @property
     def skipped_steps(self) -> int:
         """The number of updates skipped because a gradient was not finite."""
-        self._sharding.pulse.check()
+        self._sharding.sync.check()
         return int(self._sharding.status.state["skipped"].item())
 
     def init(self, parameters: dict[str, Any]) -> None:
@@ -223,7 +206,7 @@ def _check_types(optimizer: Any, model: Any) -> None:
 
 
 def _treatments(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
-    order = list(leaves(optimizer))
+    order = list(inner_optimizers(optimizer))
     return {
         f"the optimizer for {p.name}": f"number {order.index(b.rule.optimizer)}, by {b.rule.needs}"
         for b in plan.buckets
@@ -232,28 +215,25 @@ def _treatments(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
     }
 
 
-def _largest_transfer(plan: Plan) -> tuple[str, int]:
+def _test_link(cluster: Cluster, plan: Plan) -> None:
+    selftest.check_collectives(cluster)
     sizes = {
         unit or "the root": sum(b.gathered_bytes for b in buckets if b.rule or b.transient)
         for unit, buckets in plan.units.items()
     }
-    return max(sizes.items(), key=lambda item: item[1])
+    selftest.warn_about_metal(cluster, *max(sizes.items(), key=lambda item: item[1]))
 
 
 def _remark(plan: Plan, rank: int, budget: int | None) -> None:
     if plan.float16 and plan.stage == 1:
-        warnings.warn(
+        warn(
             "Stage 1 cannot scale the loss of a float16 model, so small gradients will underflow. "
-            "Use stage 2 or 3, or bfloat16.",
-            RuntimeWarning,
-            stacklevel=3,
+            "Use stage 2 or 3, or bfloat16."
         )
-    if plan.tokens and not _trainer_hooks():
-        warnings.warn(
+    if plan.placeholders and not _trainer_hooks():
+        warn(
             "sharded-optim is not installed, so a trainer's own saves will hold no weights. "
-            "Install it with pip, or save with optimizer.save_trainable_weights.",
-            RuntimeWarning,
-            stacklevel=3,
+            "Install it with pip, or save with optimizer.save_trainable_weights."
         )
     if budget is not None and rank == 0:
         print(

@@ -1,36 +1,37 @@
 """One sharded model: puts the parts together, and takes them apart again."""
 
 import contextlib
+import enum
 import gc
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.base import Module
-from mlx.optimizers.optimizers import Optimizer
+from mlx.nn import Module
+from mlx.optimizers import Optimizer
 
-from . import tensorfile
-from .checkpoint import Checkpoints
-from .cluster import Cluster
-from .engine import Engine
-from .layout import Sharded
-from .moments import Moments
-from .plan import Plan
-from .proxies import Proxies
-from .pulse import Pulse
-from .rules import STATE_KEY
-from .status import Status
-from .store import Store
-from .structure import Structure
-from .tokens import Ledger
-from .units import flatten, modules_of, walk
-from .update import Update
-from .workarounds import tracing
+from .checkpoint import tensorfile
+from .checkpoint.checkpoints import Checkpoints
+from .compat.transforms import tracing
+from .distributed.cluster import Cluster
+from .gather.engine import Engine
+from .gather.proxies import Proxies
+from .layout.structure import Structure
+from .layout.units import flatten, modules_of, walk
+from .plan.buckets import Plan
+from .plan.options import Options
+from .plan.rules import STATE_KEY
+from .state.loading import absorb, restore
+from .state.placeholders import NormCode
+from .state.status import Status
+from .state.store import Store
+from .state.sync import StepSync
+from .update.gradients import Update
+from .update.moments import Moments
 
-# By the id of a module that holds parameters. Stage 1 may not mark the model itself.
+# Who has wrapped each module, by its id. Stage 1 must leave no mark on the model itself.
 _owners: "weakref.WeakValueDictionary[int, Sharding]" = weakref.WeakValueDictionary()
 
 
@@ -47,41 +48,41 @@ def check_unwrapped(model: Module) -> None:
         )
 
 
+class _Phase(enum.Enum):
+    SHARDED = enum.auto()
+    GATHERED = enum.auto()  # Inside `gathered()`.
+    RETIRED = enum.auto()  # After `unshard()`.
+
+
 class Sharding:
     """Building one evaluates nothing and leaves the model as it is. `start` shards it."""
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        model: Module,
-        plan: Plan,
-        cluster: Cluster,
-        max_grad_norm: float | None = None,
+        self, optimizer: Optimizer, model: Module, plan: Plan, cluster: Cluster, options: Options
     ) -> None:
         self.optimizer, self.model, self.plan, self.cluster = optimizer, model, plan, cluster
-        self.rehearsal = cluster.comm.backend.rehearsal
         self.store = store = Store(plan, cluster)
-        self.status = Status(plan.float16 and plan.stage > 1, stops=not self.rehearsal)
-        self.pulse = Pulse(cluster, self.status)
-        ledger = Ledger(cluster.rank, cluster.size)
+        self.status = Status(plan.float16 and plan.stage > 1, cluster.comm.transport)
+        self.sync = StepSync(cluster, self.status)
+        code = NormCode(cluster.rank, cluster.size)
         self.moments = Moments(optimizer, store)
-        self.update = Update(store, self.moments, ledger, self.pulse, max_grad_norm)
+        self.update = Update(store, self.moments, code, self.sync, options["max_grad_norm"])
         self.checkpoints = Checkpoints(store, self.moments, self.status)
-        # What a forward or backward pass touches. The pulse is last, so that the rest is
-        # already in place when `mx.compile` rebuilds it.
-        shared = store.containers()
-        shared |= {"ledger": ledger.state, "status": self.status.state, "pulse": self.pulse.state}
-        self.state: dict[str, Any] = {"moments": [s.shards for s in self.moments], "model": shared}
+        # What a forward or backward pass touches. `sync` is last, so that the rest is already
+        # in place when `mx.compile` rebuilds its tuple.
+        shared = {"store": store.state(moments=False), "norms": code.state}
+        shared |= {"status": self.status.state, "sync": self.sync.state}
+        self.state: dict[str, Any] = {"moments": store.state(moments=True), "model": shared}
         self.proxies = None
         if plan.stage > 1:
-            engine = Engine(model, store, ledger, self.pulse)
-            self.proxies = Proxies(engine, shared, self.check_model)
-        self.retired = False
-        self._inside_gathered = False
+            self.proxies = Proxies(Engine(model, store, code, self.sync), shared, self.check_model)
+        self._phase = _Phase.SHARDED
 
-    def start(self) -> None:
-        self._shard()
-        self.moments.initialize()
+    def start(self, load: bool = True) -> None:
+        """Without `load`, as for the planner, no weight is read and nothing is evaluated."""
+        self._shard(load)
+        self.moments.initialize(load)
+        self.optimizer.state[STATE_KEY] = self.state
         for param in self.plan.params:
             _owners[id(param.container)] = self
 
@@ -105,7 +106,7 @@ class Sharding:
 
     def adopt(self, parameters: Any) -> None:
         """Make `parameters` the weights that the next update starts from."""
-        given, tokens = flatten(parameters), set(self.plan.tokens)
+        given, placeholders = flatten(parameters), set(self.plan.placeholders)
         params = [p for bucket in self.plan.trainable for p in bucket.params if p.name in given]
         for param in params:
             if given[param.name].shape != param.read().shape:
@@ -114,15 +115,15 @@ class Sharding:
                     "Pass model.trainable_parameters(), and change weights inside gathered()."
                 )
         for param in params:
-            if param not in tokens:
+            if param not in placeholders:
                 param.write(given[param.name])
 
     def check_usable(self, what: str, gathered_too: bool = False) -> None:
-        if self.retired:
+        if self._phase is _Phase.RETIRED:
             raise RuntimeError(
                 f"{what} cannot follow unshard(). Use the plain model, or wrap a new optimizer."
             )
-        if self._inside_gathered and not gathered_too:
+        if self._phase is _Phase.GATHERED and not gathered_too:
             raise RuntimeError(f"{what} cannot be used inside gathered(). Leave the block first.")
 
     def settle(self, what: str, gathered_too: bool = False) -> None:
@@ -132,28 +133,22 @@ class Sharding:
             raise RuntimeError(
                 f"{what}() cannot run inside mx.compile or mx.grad. Call it outside."
             )
-        if self.rehearsal and "save" in what:
-            warnings.warn(
-                "This is a rehearsal, so what is saved is meaningless. Save to a scratch folder.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         if self.proxies:
             self.proxies.engine.reset()
-        self.pulse.announce(f"{what}()")
+        self.sync.announce(f"{what}()")
         self.cluster.drain()
         mx.eval(self.state)
-        self.pulse.check()
+        self.sync.check()
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
-        if self._inside_gathered:
+        if self._phase is _Phase.GATHERED:
             yield
             return
         self.settle("gathered")
-        self._restore(for_good=False)
+        self._restore()
         structure = Structure(self.model, self.plan.params)
-        self._inside_gathered = True
+        self._phase = _Phase.GATHERED
         try:
             yield
         except Exception as error:
@@ -162,45 +157,39 @@ class Sharding:
         else:
             self._leave_gathered(structure, None)
         finally:
-            self._inside_gathered = False
+            if self._phase is _Phase.GATHERED:
+                self._phase = _Phase.SHARDED
 
     def unshard(self) -> None:
-        if self.retired:
+        if self._phase is _Phase.RETIRED:
             return
         self.settle("unshard", gathered_too=True)
         self._restore(for_good=True)
-        for sharded in self.moments:
-            sharded.shards.clear()
+        self.store.free()
         for param in self.plan.params:
             _owners.pop(id(param.container), None)
         self.optimizer.state.pop(STATE_KEY, None)
-        self.retired = True
+        self._phase = _Phase.RETIRED
         mx.clear_cache()
-
-    def weight_entries(self) -> list[tensorfile.Entry]:
-        entries = []
-        for bucket in self.plan.trainable:
-            source = Sharded(bucket.layout, self.store.masters(bucket))
-            names = ((name, param) for param in bucket.params for name in param.names)
-            entries += [tensorfile.Entry(name, p, p.dtype, source) for name, p in names]
-        return entries
 
     def save_weights(self, paths: Sequence[Path]) -> None:
         self.settle("save_trainable_weights", gathered_too=True)
-        tensorfile.write(self.cluster, paths, self.weight_entries(), "saving the weights")
+        self.cluster.comm.transport.before_save()
+        entries = self.checkpoints.weight_entries()
+        tensorfile.write(self.cluster, paths, entries, "saving the weights")
 
-    def _shard(self) -> None:
-        self.store.absorb()
+    def _shard(self, load: bool = True) -> None:
+        absorb(self.store, load)
         if self.proxies:
             self.proxies.install()
 
-    def _restore(self, for_good: bool) -> None:
-        self.store.restore(for_good)
+    def _restore(self, for_good: bool = False) -> None:
+        restore(self.store, for_good)
         if self.proxies:
             self.proxies.remove()
 
     def _leave_gathered(self, structure: Structure, error: Exception | None) -> None:
-        if self.retired:
+        if self._phase is _Phase.RETIRED:
             return
         failure = structure.restore() or error
         # Shard again before raising, so that all ranks are left alike whichever one failed.

@@ -16,6 +16,7 @@ from mlx_lm.tuner import trainer
 from sharded_lm import lora
 from sharded_optim import ShardedOptimizer
 from sharded_optim.testing import run_ranks
+from tests import manual
 from tests.support import cluster, models
 from tests.support.cluster import ROOT
 from tests.support.tiny_model import write_model
@@ -149,3 +150,8 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_tables_of_options_are_those_declared():
+    for page, text in manual.pages():
+        assert page.read_text() == text, "run `python -m tests.manual`"

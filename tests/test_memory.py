@@ -15,8 +15,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner import trainer
 
 from sharded_lm import lora
-from sharded_lm.metrics import Metrics
-from sharded_optim.collectives import Collectives
+from sharded_lm.training.metrics import Metrics
+from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.testing import rehearse
 from tests.support import cluster, models
 from tests.support.parity import wrap
@@ -92,7 +92,7 @@ def test_gathered_weights_and_whole_gradients_do_not_pile_up_with_depth(kind):
 
 
 def test_the_depth_check_notices_weights_that_are_not_released(monkeypatch):
-    monkeypatch.setattr("sharded_optim.engine.is_replayable", lambda *_: False)
+    monkeypatch.setattr("sharded_optim.gather.engine.is_replayable", lambda *_: False)
     assert growth_with_depth(3, "lora") > 8
 
 
@@ -142,8 +142,11 @@ def real_peak(stage):
 
 @pytest.mark.parametrize(
     ("ranks", "stage"),
-    [(2, 3), (3, 3)]
-    + [pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 1), (3, 1), (2, 2), (3, 2)]],
+    [(2, 3)]
+    + [
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [(2, 1), (3, 1), (2, 2), (3, 2), (3, 3)]
+    ],
 )
 def test_rehearsal_is_within_five_percent_of_real_ranks(ranks, stage, tmp_path):
     real = cluster.launch(ranks, real_peak, tmp_path, stage)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten, tree_map
 
-from sharded_optim import ClusterError, ShardedOptimizer, layout
-from sharded_optim.collectives import Collectives
+from sharded_optim import ClusterError, ShardedOptimizer
+from sharded_optim.distributed.collectives import Collectives
+from sharded_optim.layout import pieces
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import cluster, models
 from tests.support.models import Net, net_batch, net_loss, weights_of
@@ -29,12 +30,12 @@ def test_any_shape_shards_on_any_number_of_ranks(stage, ranks):
 
 @STAGES
 def test_a_tensor_above_the_message_cap_goes_in_pieces(stage, monkeypatch):
-    monkeypatch.setattr(layout, "PIECE_ELEMENTS", 48)
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 48)
     want = run_ranks(3, lambda _: loop_run(Net(), OPTIMIZERS["adamw"](), 0))
     got = run_ranks(3, lambda _: loop_run(Net(), OPTIMIZERS["adamw"](), stage))
     assert_same_run(got[0], want[0])
-    pieces = [p for b in got[0].optimizer._sharding.plan.buckets for p in b.layout.pieces]
-    assert max(piece.size for piece in pieces) <= 48 < 13 * 13
+    cut = [p for b in got[0].optimizer._sharding.plan.buckets for p in b.layout.pieces]
+    assert max(piece.size for piece in cut) <= 48 < 13 * 13
 
 
 class WithMasters(optim.Optimizer):

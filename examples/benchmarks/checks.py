@@ -8,13 +8,13 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 from sharded_optim import ShardedOptimizer
-from sharded_optim.pulse import STEP
+from sharded_optim.state.sync import STEP
 
 mx.random.seed(0)
 optimizer = ShardedOptimizer(optim.SGD(0.1), nn.Linear(8, 8))
 state = optimizer.state
 # A compiled step that does nothing but meet, compare schedules and read the last step's status.
-step = mx.compile(lambda: optimizer._sharding.pulse.announce(STEP), inputs=state, outputs=state)
+step = mx.compile(lambda: optimizer._sharding.sync.announce(STEP), inputs=state, outputs=state)
 times = []
 for _ in range(500):
     start = time.perf_counter()

@@ -19,9 +19,10 @@ from mlx_lm.tuner import trainer
 from workloads import WORKLOADS, Meter, Workload
 
 from sharded_optim import ShardedOptimizer
-from sharded_optim.collectives import Collectives
+from sharded_optim.compat.transforms import listening_tuple
+from sharded_optim.distributed.collectives import Collectives
+from sharded_optim.distributed.transport import connect
 from sharded_optim.testing import rehearse
-from sharded_optim.workarounds import listening_tuple
 
 
 class Done(Exception):
@@ -113,10 +114,10 @@ class Run:
             optimizer.update(model, gradient(model, *batch)[1])
 
         def sum_scatter(x: mx.array, group: Any) -> mx.array:
-            return Collectives(group).reduce_scatter(x.reshape(-1), "").reshape(1, -1)
+            return Collectives(connect(group, 60)).reduce_scatter(x.reshape(-1), "").reshape(1, -1)
 
         # The ring and MPI backends have no sum_scatter, so it borrows ours.
-        native = Collectives(mx.distributed.init()).backend.sum_scatter
+        native = Collectives(connect(mx.distributed.init(), 60)).backend.sum_scatter
         borrowed = mx.distributed.sum_scatter if native else sum_scatter
         compiled = mx.compile(step, inputs=state, outputs=state)
         with mock.patch.object(mx.distributed, "sum_scatter", borrowed):

@@ -18,7 +18,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from sharded_lm import lora, plan
-from sharded_lm.planner import Planner
+from sharded_lm.planning.planner import Planner
 from sharded_optim.testing import rehearse
 from tests.support import cluster
 from tests.support.tiny_model import write_model

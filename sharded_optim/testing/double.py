@@ -7,32 +7,16 @@ from unittest import mock
 
 import mlx.core as mx
 
-from ..backends import Backend
+from ..distributed.transport import Transport
 
 
-class Double:
-    """A group. Subclasses give it `collective`, `send` and `recv`."""
+class Double(Transport):
+    """A transport that also serves as a group. A wait that could never end raises at once."""
 
-    def __init__(self, rank: int, size: int, backend: Backend) -> None:
-        self._rank, self._size, self.backend = rank, size, backend
-
-    def rank(self) -> int:
-        return self._rank
-
-    def size(self) -> int:
-        return self._size
+    can_hang = False
 
     def split(self, color: int, key: int = -1) -> "Double":
         raise RuntimeError("A test double of a group cannot be split.")
-
-    def collective(self, name: str, x: mx.array) -> mx.array:
-        raise NotImplementedError
-
-    def send(self, x: mx.array, dst: int) -> mx.array:
-        raise NotImplementedError
-
-    def recv(self, shape: tuple[int, ...], dtype: mx.Dtype, src: int) -> mx.array:
-        raise NotImplementedError
 
 
 def check_ranks(ranks: int) -> None:

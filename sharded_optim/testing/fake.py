@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from ..backends import BACKENDS, Backend, ClusterError, Group
-from ..layout import Tensor
-from ..store import raw_bytes
-from ..workarounds import random_key, set_random_key, value_of
+from ..compat.arrays import random_words, raw_bytes, set_random_key
+from ..distributed.backends import BACKENDS, Backend, Group
+from ..errors import ClusterError
+from ..layout.pieces import Tensor
 from . import threads
 from .double import Double, answering, check_ranks
 
@@ -163,7 +163,7 @@ def run_ranks(
     check_ranks(n)
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
-    turns, key, numpy_state = _Turns(n), value_of(random_key()), np.random.get_state()
+    turns, key, numpy_state = _Turns(n), random_words(), np.random.get_state()
     groups = [_FakeGroup(rank, turns, BACKENDS[backend]) for rank in range(n)]
     results: list[Any] = [None] * n
 

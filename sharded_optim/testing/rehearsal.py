@@ -1,15 +1,16 @@
 """One process plays rank 0 of many, to measure a cluster's memory on one machine."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import mlx.core as mx
 
-from ..backends import Backend, Group
+from ..distributed.backends import Backend, Group
+from ..errors import warn
 from .double import Double, answering, check_ranks
 
 
-class _Understudy(Double):
+class _Rehearsal(Double):
     """Answers as if every rank had sent what this one did, in buffers of the true sizes."""
 
     def collective(self, name: str, x: mx.array) -> mx.array:
@@ -26,11 +27,20 @@ class _Understudy(Double):
     def recv(self, shape: tuple[int, ...], dtype: mx.Dtype, src: int) -> mx.array:
         return mx.zeros(shape, dtype)
 
+    def has_summed(self, array: mx.array) -> bool:
+        return True  # Our all_sum leaves no mark in the graph, and most loops do average.
+
+    def check_values(self, check: Callable[[], None]) -> None:
+        """The values mean nothing, so no verdict on them would."""
+
+    def before_save(self) -> None:
+        warn("This is a rehearsal, so what is saved is meaningless. Save to a scratch folder.")
+
 
 @contextlib.contextmanager
 def rehearse(ranks: int) -> Iterator[Group]:
     """Play rank 0 of `ranks` on the ring backend: true shapes and memory, meaningless values."""
     check_ranks(ranks)
-    group = _Understudy(0, ranks, Backend("rehearsal", send=True))
+    group = _Rehearsal(0, ranks, Backend("rehearsal", send=True))
     with answering(lambda: group):
         yield group

@@ -13,7 +13,7 @@ from mlx_lm import generate, load
 from mlx_lm.generate import generate_step
 from mlx_lm.tuner.trainer import evaluate
 
-from sharded_optim.backends import ClusterError
+from sharded_optim import ClusterError
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
 from tests.support.models import Net, net_batch, net_loss

@@ -14,7 +14,8 @@ from mlx_lm import lora as stock
 from mlx_lm.tuner import callbacks
 
 from sharded_lm import lora
-from sharded_lm.errors import InputError
+from sharded_lm.inputs.errors import InputError
+from sharded_lm.training import job
 from sharded_optim import ClusterError
 from sharded_optim.testing import run_ranks
 from tests.support import cluster
@@ -40,7 +41,7 @@ def flags(model, tmp_path):
 
 @pytest.fixture
 def never_loads(monkeypatch):
-    monkeypatch.setattr(lora, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(job, "load", lambda *_, **__: pytest.fail("the model was loaded"))
 
 
 def on_ranks(argv, count=2):

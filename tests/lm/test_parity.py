@@ -5,7 +5,7 @@ import pytest
 from mlx_lm.models.llama import TransformerBlock
 from mlx_lm.tuner.trainer import grad_checkpoint, train
 
-from sharded_optim import backward
+from sharded_optim.gather import backward
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
 from tests.support.parity import OPTIMIZERS, assert_same_run, trainer_run
@@ -63,17 +63,20 @@ def on_a_real_rank(names):
     return results
 
 
-ON_THREE = ["accumulation", "checkpoint-frozen-base", "two-streams"]
-ON_EIGHT = ["all-sgd", "qlora-adamw"]
+ON_TWO = ["all-sgd", "qlora-adamw", "dora-sgd", "mixed-untied", "checkpoint", "lora-dropout"]
+ON_THREE = ["accumulation", "two-streams"]
+ON_EIGHT = ["all-sgd"]
 
 
 @pytest.mark.parametrize(
     ("ranks", "backend", "names"),
     [
-        (2, "ring", list(CASES)),
+        (2, "ring", ON_TWO),
         (3, "ring", ON_THREE),
-        (3, "mpi", ON_THREE[:2]),
+        (3, "mpi", ["checkpoint-frozen-base"]),
+        pytest.param(2, "ring", [n for n in CASES if n not in ON_TWO], marks=pytest.mark.slow),
         pytest.param(3, "ring", [n for n in CASES if n not in ON_THREE], marks=pytest.mark.slow),
+        pytest.param(3, "mpi", ["accumulation"], marks=pytest.mark.slow),
     ],
 )
 def test_real_ranks_equal_reference(ranks, backend, names, tmp_path):

@@ -40,9 +40,9 @@ def released_share(make_model, loss, **keywords):
         with rehearse(2):
             model = make_model()
             ShardedOptimizer(optim.SGD(0.1), model, stage=3, **keywords)
-            tokens = [n for n, w in tree_flatten(model.parameters()) if mx.any(mx.isnan(w))]
+            sharded = [n for n, w in tree_flatten(model.parameters()) if mx.any(mx.isnan(w))]
             kept = _held_for_backward(model, loss) - activations
     finally:
         gc.enable()
         mx.set_cache_limit(limit)
-    return (sum(sizes[name] for name in tokens) - kept) / sum(sizes.values())
+    return (sum(sizes[name] for name in sharded) - kept) / sum(sizes.values())

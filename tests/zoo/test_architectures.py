@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 
-from sharded_optim import engine
+from sharded_optim.gather import engine
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
 from tests.support.parity import assert_same_run, loop_run, trainer_run

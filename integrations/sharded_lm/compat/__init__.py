@@ -1,0 +1,4 @@
+"""All that leans on the internals of mlx-lm and other trainers, and fails clearly if they change.
+
+`reuse` and `dry_run` call its functions with other helpers. `saves` serves a trainer's own saves.
+"""

@@ -1,0 +1,55 @@
+"""mlx-lm's own set-up and trainer, stopped before they compute anything."""
+
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import lora, utils
+from mlx_lm.tuner import trainer
+
+from sharded_lm.compat.reuse import rebound, upstream_changed, varied
+
+_SMALL_FILES = ["*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+_PRINTING = ("print_lora_run_header", "print_trainable_parameters", "save_config")
+
+
+class _Compiled(Exception):
+    """Leaves the trainer with its compiled step, and the state that the step captures."""
+
+
+def folder_of(model: str) -> Path:
+    """The model's folder. From the Hub, only its small files are fetched."""
+    if not hasattr(utils, "_download"):
+        raise upstream_changed("utils has no `_download`")
+    return Path(utils._download(model, allow_patterns=_SMALL_FILES))
+
+
+def set_up(folder: Path, tensors: dict[str, mx.array], args: SimpleNamespace) -> dict[str, Any]:
+    """The keywords that `mlx_lm.lora` would give its trainer, if the files held `tensors`."""
+    load = rebound(
+        utils.load_model,
+        glob=SimpleNamespace(glob=lambda _: ["headers"]),
+        mx=varied(mx, load=lambda _: dict(tensors)),
+    )
+    trust = {"trust_remote_code": True} if args.trust_remote_code else {}
+    model, _ = load(folder, lazy=True, **trust)
+    keywords: dict[str, Any] = {}
+    quiet = {name: lambda *_: None for name in _PRINTING if hasattr(lora, name)}
+    with tempfile.TemporaryDirectory() as scratch:
+        args = varied(args, adapter_path=scratch, resume_adapter_file=None)
+        rebound(lora.train_model, train=keywords.update, **quiet)(args, model, [], [])
+    return keywords
+
+
+def compiled_step(keywords: dict[str, Any], optimizer: Any) -> tuple[Any, ...]:
+    def leave(step: Any, inputs: Any, outputs: Any) -> None:
+        raise _Compiled(mx.compile(step, inputs, outputs), outputs)
+
+    mx.enable_compile()  # An uncompiled update would evaluate the step.
+    try:
+        rebound(trainer.train, mx=varied(mx, compile=leave))(**keywords | {"optimizer": optimizer})
+    except _Compiled as found:
+        return found.args
+    raise upstream_changed("the trainer compiles no step for the planner to trace")

@@ -1,0 +1,218 @@
+"""Turns an option as it was written into a typed value.
+
+A scalar stays text until a rule reads it, so `3` and `"3"` are one number, `project_name: no` is
+a name, and flags and YAML share their spellings.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from sharded_lm.inputs.errors import InputError, nearest, quote
+
+
+@dataclass(frozen=True)
+class Value:
+    """An option as written. `where` starts its messages: "run.yaml:3: iters" or "--iters"."""
+
+    content: "str | list[Value] | dict[str, Value] | None"
+    where: str
+    quoted: bool = False
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
+
+    def expected(self, what: str) -> InputError:
+        if isinstance(self.content, str):
+            found = quote(self.content)
+        elif not self.content:
+            found = "nothing"
+        else:
+            found = "a list" if isinstance(self.content, list) else "a section"
+        return self.error(f"expected {what}, found {found}")
+
+    @property
+    def word(self) -> str:
+        """A scalar in the form that rules match; empty for anything else."""
+        if not isinstance(self.content, str):
+            return ""
+        return self.content.strip().lower().replace("\N{MINUS SIGN}", "-")
+
+
+Rule = Callable[[Value], Any]
+
+_DIGITS = r"[0-9][0-9_]{0,39}"
+_NUMBER = rf"[-+]?(?:{_DIGITS}(?:\.[0-9_]{{0,40}})?|\.{_DIGITS})(?:e[-+]?[0-9]{{1,3}})?"
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "n", "0"), False
+)
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+
+
+def _decimal(word: str) -> Decimal | None:
+    return Decimal(word.replace("_", "")) if re.fullmatch(_NUMBER, word) else None
+
+
+def integer(
+    what: str = "a whole number", allowed: Callable[[int], bool] = lambda _: True
+) -> Callable[[Value], int]:
+    def read(value: Value) -> int:
+        if re.fullmatch(r"[1-9][0-9]{0,2}([.,][0-9]{3})+", value.word):  # One, or a thousand?
+            raise value.expected(f"{what}, written without separators")
+        found = _decimal(value.word)
+        if found is None or found != int(found) or abs(found) >= 2**63 or not allowed(int(found)):
+            raise value.expected(what)
+        return int(found)
+
+    return read
+
+
+def at_least(minimum: int) -> Callable[[Value], int]:
+    return integer(f"a whole number, {minimum} or more", lambda n: n >= minimum)
+
+
+def number(
+    what: str = "a number", allowed: Callable[[float], bool] = lambda _: True
+) -> Callable[[Value], float]:
+    def read(value: Value) -> float:
+        found = _decimal(value.word)
+        if found is None or not math.isfinite(found) or not allowed(float(found)):
+            raise value.expected(
+                f"{what}, with a point and no commas" if "," in value.word else what
+            )
+        return float(found)
+
+    return read
+
+
+def size(value: Value) -> int:
+    """Bytes. GB is 10^9, as in mlx-lm; GiB is 2^30."""
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", value.word)
+    if match and match[2] in _SIZE_UNITS:
+        count = Decimal(match[1].replace("_", "")) * _SIZE_UNITS[match[2]]
+        if count == 0 or 1 <= count < 2**63:
+            return int(count)
+    raise value.expected("a size such as 24GB, 1.5GiB or a number of bytes")
+
+
+def boolean(value: Value) -> bool:
+    if value.word not in _BOOLEANS:
+        raise value.expected("true or false")
+    return _BOOLEANS[value.word]
+
+
+def text(value: Value) -> str:
+    if not isinstance(value.content, str):
+        raise value.expected("text")
+    if re.fullmatch("[\u201c\u201e\u2018].*[\u201d\u201c\u2019]", value.content):
+        raise value.expected("text in straight quotes or none")
+    if re.search("[\0\ud800-\udfff]", value.content):
+        raise value.expected("valid Unicode text")
+    return value.content.strip()
+
+
+def path(value: Value) -> str:
+    return os.path.expanduser(text(value))
+
+
+def choice(options: Iterable[Any], **other_spellings: Any) -> Rule:
+    """One of `options`, in any case."""
+    real = {str(option).lower(): option for option in options}
+
+    def read(value: Value) -> Any:
+        if value.word in real or value.word in other_spellings:
+            return (real | other_spellings)[value.word]
+        raise value.expected(f"one of {', '.join(real)}")
+
+    return read
+
+
+def list_of(rule: Rule) -> Callable[[Value], list[Any]]:
+    """A list that is not empty. One item needs no brackets."""
+
+    def read(value: Value) -> list[Any]:
+        items = value.content if isinstance(value.content, list) else [value]
+        if not items:
+            raise value.expected("a list of one item or more")
+        return [rule(item) for item in items]
+
+    return read
+
+
+def names(value: Value) -> list[str]:
+    """Names or glob patterns, as a list or with commas between them."""
+    # A comma inside a glob's [...] is part of the pattern.
+    found = [
+        name.strip()
+        for item in list_of(text)(value)
+        for name in re.findall(r"(?:\[[^\[\]]*\]|[^,])+", item)
+        if name.strip()
+    ]
+    if not found:
+        raise value.expected("one name or more")
+    return found
+
+
+def anything(value: Value) -> Any:
+    """For settings whose type we cannot know: here alone, quotes make a scalar text."""
+    if isinstance(value.content, dict):
+        return {key: anything(item) for key, item in value.content.items()}
+    if isinstance(value.content, list):
+        return [anything(item) for item in value.content]
+    if value.content is None or value.quoted:
+        return value.content
+    if re.fullmatch(_NUMBER, value.word):
+        return (number() if re.search("[.e]", value.word) else integer())(value)
+    return _BOOLEANS.get(value.word, value.content) if len(value.word) > 1 else value.content
+
+
+def section(
+    rules: Mapping[str, Rule], *, required: Iterable[str] = (), hints: Mapping[str, str] = {}
+) -> Callable[[Value], dict[str, Any]]:
+    """Keys that each have a rule. A null key is left out. `hints` advise on known wrong keys."""
+
+    def read(value: Value) -> dict[str, Any]:
+        if not isinstance(value.content, dict):
+            raise value.expected("'key: value' lines")
+        spellings: dict[str, str] = {}
+        found = {}
+        for written, item in value.content.items():
+            key = re.sub(r"[-\s]", "_", written.strip().lstrip("-").lower())
+            if key not in rules:
+                raise item.error(f"unknown key; {hints.get(key) or _advice(key, rules)}")
+            if spellings.setdefault(key, written) != written:
+                raise item.error(f"repeats {quote(spellings[key])}; keep one of them")
+            if item.content is not None:
+                found[key] = rules[key](item)
+        for key in required:
+            if key not in found:
+                raise value.error(f"{key!r} is missing; add it")
+        return found
+
+    return read
+
+
+def _advice(key: str, known: Mapping[str, Rule]) -> str:
+    if match := nearest(key, known):
+        return f"did you mean {match!r}?"
+    if len(known) <= 10:
+        return f"the keys here are {', '.join(known)}"
+    return "remove it, or see --help for the options"
+
+
+def optional(rule: Rule) -> Rule:
+    """Also accepts "none", with which a flag can undo the config file."""
+
+    def read(value: Value) -> Any:
+        unset = isinstance(value.content, str) and value.word in ("", "none", "null")
+        return None if unset else rule(value)
+
+    return read

@@ -1,0 +1,72 @@
+"""The model as training would set it up, from its config and tensor headers. It has no values."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import huggingface_hub as hub
+import mlx.core as mx
+from mlx_lm import lora, utils
+from mlx_lm.tuner.datasets import CacheDataset
+
+from sharded_lm.compat.dry_run import folder_of, set_up
+from sharded_lm.compat.reuse import varied
+from sharded_lm.inputs import data
+from sharded_lm.inputs.errors import InputError
+
+_DTYPES = {"BOOL": mx.bool_, "BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32}
+_DTYPES |= {f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)}
+_DTYPES |= {f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)}
+_DTYPES |= {"F8_E4M3": mx.uint8, "F8_E8M0": mx.uint8}
+_ROWS_TOKENIZED = 2000
+
+
+class Outline:
+    """Reads `args.model`, a folder or a Hub repository, and fetches none of its weights."""
+
+    def __init__(self, args: SimpleNamespace) -> None:
+        self.folder = folder_of(args.model)
+        try:
+            files = [
+                hub.parse_local_safetensors_file_metadata(path) for path in _files(self.folder)
+            ]
+            if not files and not Path(args.model).exists():
+                files = list(hub.get_safetensors_metadata(args.model).files_metadata.values())
+        except hub.errors.NotASafetensorsRepoError:
+            files = []
+        except hub.errors.SafetensorsParsingError as error:
+            raise InputError(
+                f"{args.model}: cannot read its header ({error}); download it again"
+            ) from None
+        self.headers = {name: info for file in files for name, info in file.tensors.items()}
+        if not self.headers:
+            raise InputError(f"{args.model} lacks model*.safetensors files; download all of them")
+        for dtype in {info.dtype for info in self.headers.values()} - _DTYPES.keys():
+            raise InputError(f"MLX cannot load tensors of type {dtype}")
+
+    def build(self, args: SimpleNamespace) -> dict[str, Any]:
+        """The keywords that `mlx_lm.lora` would give its trainer. Nothing is evaluated."""
+        tensors = {name: mx.zeros(t.shape, _DTYPES[t.dtype]) for name, t in self.headers.items()}
+        return set_up(self.folder, tensors, args)
+
+    def longest_row(self, args: SimpleNamespace) -> int | None:
+        """The tokens in the longest training row, or None if no data is named."""
+        if args.data == lora.CONFIG_DEFAULTS["data"] and not getattr(args, "hf_dataset", None):
+            return None
+        args = varied(args, train=True, test=False)
+        tokenizer = utils.load_tokenizer(self.folder, {"trust_remote_code": args.trust_remote_code})
+        rows = data.datasets(args, data.read(args), tokenizer)[0]
+        by_characters = sorted(range(len(rows)), key=lambda index: -len(str(rows[index])))
+        tokenized = CacheDataset(rows)
+        return max(len(tokenized[index][0]) for index in by_characters[:_ROWS_TOKENIZED])
+
+
+def _files(folder: Path) -> list[Path]:
+    """Empty unless every file is there, so that a download cut short is not taken for a model."""
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / "model.safetensors").exists():
+        named = json.loads(index.read_text()).get("weight_map", {}).values()
+        if not all((folder / name).exists() for name in set(named)):
+            return []
+    return sorted(folder.glob("model*.safetensors"))

@@ -1,0 +1,70 @@
+"""Operations on every parameter at once, built from narrow nodes.
+
+`mx.compile` takes time cubic in the width of a node with many inputs and many outputs: half a
+minute for one node around the 400 parameters of a 4B model.
+"""
+
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from .scheduling import depends, row
+from .transforms import Arrays, with_vjp
+
+_WIDTH = 8
+
+
+def _chunks(arrays: Arrays) -> list[Arrays]:
+    return [arrays[start : start + _WIDTH] for start in range(0, len(arrays), _WIDTH)]
+
+
+def all_after(arrays: Arrays, link: mx.array) -> list[mx.array]:
+    return [array for chunk in _chunks(arrays) for array in depends(chunk, [link])]
+
+
+def stack_rows(arrays: Arrays) -> mx.array:
+    return mx.concatenate([array.reshape(1, -1) for array in arrays])
+
+
+def unstack(stacked: mx.array) -> list[mx.array]:
+    rows = stacked.shape[0]
+    if rows <= _WIDTH:
+        return [row(stacked, index) for index in range(rows)]
+    step = -(-rows // _WIDTH)
+    return [one for start in range(0, rows, step) for one in unstack(stacked[start : start + step])]
+
+
+def gate_all(values: Arrays, vjp: Callable[[Arrays, Arrays], Arrays]) -> list[mx.array]:
+    """`with_vjp(values, values, vjp)`: one backward, after that of every use of any value.
+
+    Each chunk passes a node before a hub and one after it. Backward runs them in reverse: those
+    after note the cotangents, the hub calls `vjp`, and those before hand out its results.
+    """
+    chunks = _chunks(values)
+    noted: dict[int, Arrays] = {}
+    results: dict[int, Arrays] = {}
+
+    def before(index: int) -> Arrays:
+        return with_vjp(chunks[index], chunks[index], lambda *_: results.pop(index))
+
+    def hub_vjp(primals: Arrays, _: Arrays) -> Arrays:
+        cotangents: list[mx.array] = []
+        for index, chunk in enumerate(chunks):
+            cotangents += noted.pop(index) if index in noted else _zeros(chunk)
+        results.update(enumerate(_chunks(vjp(values, cotangents))))
+        return _zeros(primals)
+
+    def after(index: int, chunk: Arrays) -> Arrays:
+        def note(primals: Arrays, cotangents: Arrays) -> Arrays:
+            noted[index] = cotangents
+            return _zeros(primals)
+
+        return with_vjp([*chunk, hub], chunk, note)
+
+    entered = [before(index) for index in range(len(chunks))]
+    (hub,) = with_vjp([chunk[0] for chunk in entered], [mx.array(0.0)], hub_vjp)
+    return [value for index, chunk in enumerate(entered) for value in after(index, chunk)]
+
+
+def _zeros(arrays: Sequence[mx.array]) -> list[mx.array]:
+    return [mx.zeros_like(array) for array in arrays]

@@ -1,0 +1,31 @@
+"""What we read from the private parts of `mlx.nn` and `mlx.optimizers`."""
+
+from types import FunctionType
+from typing import Any
+
+from mlx.nn import Dropout, Embedding, Module
+from mlx.optimizers import Optimizer
+
+
+def frozen_keys(module: Module) -> set[str]:
+    return set(module._no_grad)
+
+
+def drops_out(module: Module) -> bool:
+    return isinstance(module, Dropout) and module._p_1 < 1
+
+
+def schedules(optimizer: Optimizer) -> dict[str, Any]:
+    return dict(getattr(optimizer, "_schedulers", {}))
+
+
+def is_lookup(method: object, kind: type) -> bool:
+    """Whether this is MLX's own `Embedding.__call__`, which may be patched even before we load."""
+    return (
+        kind is Embedding
+        and isinstance(method, FunctionType)
+        and method.__globals__.get("__name__") == Embedding.__module__
+        and method.__code__.co_qualname == "Embedding.__call__"
+        # A later MLX may do more than index the weight.
+        and method.__code__.co_names == ("weight",)
+    )

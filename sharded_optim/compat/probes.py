@@ -1,0 +1,70 @@
+"""Checks, in about a millisecond, that the installed MLX behaves as this package relies on."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Dropout, Module
+from mlx.optimizers import Optimizer
+
+from .arrays import identity, random_words, same_buffer, set_random_key
+from .formulas import formula
+from .library import drops_out, frozen_keys, schedules
+from .scheduling import paced, row
+from .transforms import from_compile, listening_tuple, tracing, value_of
+
+
+def _inside(transform: Any, probe: Callable[[mx.array], Any]) -> Any:
+    seen: dict[str, Any] = {}
+    transform(lambda x: seen.update(result=probe(x)) or x.sum())(mx.array([1.0]))
+    return seen["result"]
+
+
+def _rebuilds_tuples() -> bool:
+    heard: list[mx.array] = []
+    state = [listening_tuple(heard.append)([mx.array(0)])]
+    compiling = _inside(partial(mx.compile, inputs=state, outputs=state), value_of) is None
+    return len(heard) > 2 or not compiling
+
+
+def _shows_edits() -> bool:
+    array = mx.array([1.0])
+    original, before = copy.copy(array), identity(array)
+    unmoved = value_of(original + array) == [2.0] and identity(array) == before
+    array[0] = 2
+    return unmoved and identity(array) != before
+
+
+def _restores_key() -> bool:
+    words = random_words()
+    set_random_key(words)
+    return random_words() == words
+
+
+_PROBES: dict[str, Callable[[], bool]] = {
+    "tracing": lambda: not tracing() and _inside(mx.grad, lambda _: tracing()),
+    "from_compile": lambda: _inside(mx.vmap, lambda x: from_compile([x])),
+    "listening_tuple": _rebuilds_tuples,
+    "identity": _shows_edits,
+    "set_random_key": _restores_key,
+    "row": lambda: same_buffer(row(matrix := mx.array([[1], [2]]), 1), matrix),
+    "paced": lambda: same_buffer(paced(array := mx.array([1]), 2), array),
+    "formula": lambda: formula(mx.exp, x := mx.ones(2))[1] and not formula(mx.sum, x)[1],
+    "frozen_keys": lambda: frozen_keys(Module()) == set(),
+    "drops_out": lambda: drops_out(Dropout(0.5)),
+    "schedules": lambda: "step" in schedules(Optimizer({"step": abs})),
+}
+
+
+def check_mlx() -> None:
+    for name, probe in _PROBES.items():
+        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+            if probe():
+                continue
+        raise RuntimeError(
+            f"This MLX release has changed what sharded_optim.compat's `{name}` relies on. "
+            "Upgrade sharded-optim, or install an earlier MLX."
+        )

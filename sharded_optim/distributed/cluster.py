@@ -1,0 +1,177 @@
+"""Meetings: the ranks wait for each other on the host, and check that they do the same thing."""
+
+import contextlib
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..compat.transforms import tracing
+from ..errors import ClusterError
+from .backends import Group
+from .collectives import Collectives
+from .transport import connect
+from .watchdog import Watchdog
+
+# Marks a meeting's message, so that one paired with some other collective is noticed.
+_MAGIC = 0x5A4D4C58
+_BACKEND_ERROR = re.compile(r"\[(ring|jaccl|nccl|mpi)\]", re.IGNORECASE)
+
+
+class Cluster:
+    """Every method is for all ranks."""
+
+    def __init__(self, group: Group | None, timeout: float) -> None:
+        self.comm = comm = Collectives(connect(group, timeout))
+        self.rank, self.size = comm.rank, comm.size
+        # A GPU stream can be waited for only by the thread that made it.
+        stream = comm.stream if comm.stream.device.type == mx.cpu else None
+        self.watchdog = Watchdog(self.rank, self.size, timeout, stream)
+        # Any rank may set `wants_stop`; all see `stopping` from the same meeting on.
+        self.wants_stop = False
+        self.stopping = False
+        # The end of the chain as it was at the last meeting, until it has been evaluated.
+        self.agreed: mx.array | None = None
+        # Why no collective may be run any more.
+        self._broken: str | None = None
+
+    def meet(
+        self,
+        activity: str,
+        schedule: int = 0,
+        error: BaseException | None = None,
+        binding: bool = False,
+    ) -> None:
+        """Wait for all ranks. Raise on all if one brings an error or is doing something else.
+
+        `binding` says that this rank's state already depends on the collectives to come. If
+        they are refused, evaluating it would pair them with others, so no meeting may follow.
+        """
+        if self._broken:
+            raise ClusterError(
+                f"Rank {self.rank} cannot go on to {activity} after an earlier fault. Start again "
+                f"from the last checkpoint. The fault: {self._broken}"
+            ) from error
+        if not tracing():
+            self.drain()
+        self.watchdog.activity = activity
+        mine = [_MAGIC, zlib.crc32(activity.encode()), schedule, error is not None, self.wants_stop]
+        rows = self._exchange(np.array(mine, np.uint32))
+        if (rows[:, 0] != _MAGIC).any():
+            raise self._break(
+                f"Rank {self.rank} is at {activity}, but rank {np.argmax(rows[:, 0] != _MAGIC)} "
+                "is in some other collective, or the link corrupts data. Give every rank the "
+                "same number of batches and the same calls; sharded_optim.doctor tests the link."
+            )
+        self.stopping = bool(rows[:, 4].any())
+        if rows[:, 3].any() or (rows[:, 1:3] != rows[0, 1:3]).any():
+            failure = None if error is None else str(error) or repr(error)
+            activities, failures, bound = zip(*self._share([activity, failure, binding]))
+            verdict = _disagreement(activities, failures, rows[:, 2].tolist())
+            self._broken = verdict if any(bound) else None
+            raise ClusterError(verdict) if error is None else error
+        self.agreed = self.comm.chain.tail
+
+    def drain(self) -> None:
+        """Run the collectives agreed at the last meeting: another rank may be inside them."""
+        agreed, self.agreed = self.agreed, None
+        if agreed is not None:
+            with self._named_loss():
+                mx.eval(agreed)
+
+    @contextlib.contextmanager
+    def together(self, activity: str) -> Iterator[None]:
+        """Local work, then a meeting. If the work raises on any rank, all raise."""
+        try:
+            yield
+        except Exception as error:
+            self.meet(activity, error=error)
+        else:
+            self.meet(activity)
+
+    def share(self, activity: str, value: Any) -> list[Any]:
+        """Every rank's JSON `value`."""
+        self.meet(activity)
+        return self._share(value)
+
+    def agree(self, activity: str, facts: Mapping[str, Any]) -> None:
+        """Raise on every rank, naming the first of `facts` on which the ranks differ."""
+        tables = self.share(activity, {name: str(fact) for name, fact in facts.items()})
+        # Merge the ranks' orders, so that the most basic difference is the one reported.
+        places: dict[str, int] = {}
+        for table in tables:
+            places |= {name: max(at, places.get(name, 0)) for at, name in enumerate(table)}
+        for name in sorted(places, key=places.__getitem__):
+            values = [table.get(name, "absent") for table in tables]
+            for rank, value in enumerate(values):
+                if value != values[0]:
+                    raise ClusterError(
+                        f"The ranks differ in {name}: {values[0]} on rank 0, {value} on rank "
+                        f"{rank}. Make it the same on every rank."
+                    )
+
+    def _share(self, value: Any) -> list[Any]:
+        text = json.dumps(value).encode()
+        longest = int(self._exchange(np.array([len(text)], np.uint32)).max())
+        rows = self._exchange(np.frombuffer(text.ljust(longest), np.uint8))
+        try:
+            return [json.loads(row.tobytes()) for row in rows]
+        except ValueError:
+            raise self._break(
+                f"Rank {self.rank} received a corrupt all_gather from the "
+                f"{self.comm.backend.name} backend. Try another backend or MLX release."
+            ) from None
+
+    def _exchange(self, row: np.ndarray) -> np.ndarray:
+        if self.size == 1:
+            return row[None]
+        watched = (
+            self.watchdog.meeting() if self.comm.transport.can_hang else contextlib.nullcontext()
+        )
+        with watched, self._named_loss():
+            rows = self.comm.exchange(mx.array(row))
+            mx.eval(rows)
+        return np.array(rows)
+
+    def _break(self, reason: str) -> ClusterError:
+        self._broken = reason
+        return ClusterError(reason)
+
+    @contextlib.contextmanager
+    def _named_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not _BACKEND_ERROR.match(str(error)):
+                raise
+            raise self._break(
+                f"Rank {self.rank} lost {self.watchdog.peers} at {self.watchdog.activity} "
+                f"({error}). That rank crashed, was killed or finished early: see its output."
+            ) from error
+
+
+def _disagreement(
+    activities: Sequence[str], failures: Sequence[str | None], schedules: Sequence[int]
+) -> str:
+    for rank, failure in enumerate(failures):
+        if failure:
+            return f"Rank {rank} failed at {activities[rank]}: {failure}"
+    for rank, activity in enumerate(activities):
+        if activity != activities[0]:
+            return (
+                f"The ranks are doing different things: rank 0 is at {activities[0]}, rank {rank} "
+                f"at {activity}. Give every rank the same number of batches and the same calls. "
+                "To use the model on one rank, do so inside `with optimizer.gathered():`."
+            )
+    for rank, schedule in enumerate(schedules):
+        if schedule != schedules[0]:
+            return (
+                f"Ranks 0 and {rank} would gather different units in {activities[0]}. Every rank "
+                "must call the same units in the same order: name units that hold all the "
+                "branches, with `units=`, or use stage=1."
+            )
+    return f"The meeting for {activities[0]} got a corrupt all_gather. Run sharded_optim.doctor."

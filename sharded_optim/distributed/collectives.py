@@ -1,0 +1,98 @@
+"""Gather and reduce-scatter, built from what a transport has, and kept in order by the chain."""
+
+import mlx.core as mx
+
+from ..compat.scheduling import depends
+from ..layout.partition import Partition
+from .chain import Chain
+from .transport import Transport
+
+# NCCL has no type for these, so they travel as bytes.
+_AS_BYTES = (mx.bool_, mx.int16, mx.uint16, mx.complex64)
+
+
+class Collectives:
+    def __init__(self, transport: Transport) -> None:
+        self.transport, self.backend, self.stream = transport, transport.backend, transport.stream
+        self.rank, self.size = transport.rank(), transport.size()
+        self.partition = Partition(self.size)
+        self.chain = Chain(self.stream)
+        self.scatter = self.backend.scatter(self.size)
+        # Overlap changes the order of collectives, so all ranks do it or none.
+        self.may_overlap = self.size > 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether communication has a stream of its own, as it does on a Mac."""
+        return self.may_overlap and mx.default_stream(mx.default_device()) != self.stream
+
+    def gather(self, shard: mx.array, label: str, dtype: mx.Dtype | None = None) -> mx.array:
+        """The whole piece of which this is a shard, cast to `dtype` before it travels."""
+        dtype, chain = dtype or shard.dtype, self.chain
+        if self.size == 1:
+            return chain.enter(shard).astype(dtype)
+        chain.note("gather", label, shard.size, dtype)
+        with mx.stream(self.stream):
+            return chain.leave(self._all_gather(chain.enter(shard).astype(dtype)))
+
+    def table(self, report: mx.array, label: str) -> mx.array:
+        """Every rank's `report`, a row each."""
+        return self.gather(report, label).reshape(self.size, -1)
+
+    def reduce_scatter(self, flat: mx.array, label: str) -> mx.array:
+        """This rank's shard of the sum of `flat` over the ranks."""
+        if self.size == 1:
+            return self.chain.leave(flat)
+        self.chain.note("reduce-scatter", label, flat.size, flat.dtype)
+        rank, shard_of = self.rank, self.partition.shard
+        with mx.stream(self.stream):
+            flat = self.chain.enter(flat)
+            if self.scatter == "native":
+                shard = self.transport.collective("sum_scatter", flat)
+            elif self.scatter == "swap":
+                swapped = self._all_gather(shard_of(flat, 1 - rank))
+                shard = shard_of(flat, rank) + shard_of(swapped, 1 - rank)
+            elif self.scatter == "ring":
+                shard = self._around_ring(flat)
+            else:
+                shard = mx.contiguous(shard_of(self.transport.collective("all_sum", flat), rank))
+            return self.chain.leave(shard)
+
+    def exchange(self, flat: mx.array) -> mx.array:
+        """Every rank's `flat`, stacked. Off the chain: evaluate it at once."""
+        with mx.stream(self.stream):
+            return (flat if self.size == 1 else self._all_gather(flat)).reshape(self.size, -1)
+
+    def broadcast(self, flat: mx.array) -> mx.array:
+        """Rank 0's `flat`, bit for bit. Off the chain: evaluate it at once."""
+        if self.size == 1:
+            return flat
+        with mx.stream(self.stream):
+            raw = flat.view(mx.uint8) if self.rank == 0 else mx.zeros(flat.nbytes, mx.uint8)
+            return self.transport.collective("all_sum", raw).view(flat.dtype)
+
+    def _all_gather(self, flat: mx.array) -> mx.array:
+        if flat.dtype in _AS_BYTES:
+            return self._all_gather(flat.view(mx.uint8)).view(flat.dtype)
+        return self.transport.collective("all_gather", flat)
+
+    def _around_ring(self, flat: mx.array) -> mx.array:
+        """Each shard's partial sum travels once round the ring, and ends on its own rank."""
+        left, right = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+        partial = self.partition.shard(flat, left)
+        for hop in range(self.size - 1):
+            mine = self.partition.shard(flat, (left - hop - 1) % self.size)
+            # A send blocks until it is received, so even ranks send first and odd ones second.
+            if self.rank % 2:
+                received = self._receive(mine, left, after=partial)
+                sent = self.transport.send(depends([partial], [received])[0], right)
+                (received,) = depends([received], [sent])
+            else:
+                received = self._receive(mine, left, after=self.transport.send(partial, right))
+            partial = received + mine
+        return partial
+
+    def _receive(self, like: mx.array, source: int, after: mx.array) -> mx.array:
+        # `recv` has no inputs. It runs after `after` only because of how MLX walks a graph, which
+        # the self-test proves before training.
+        return depends([self.transport.recv(like.shape, like.dtype, source)], [after])[0]

@@ -1,0 +1,87 @@
+"""What moves arrays between the ranks. The collectives are written against `Transport` alone."""
+
+import abc
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from ..compat.arrays import follows_all_sum
+from ..errors import ClusterError
+from .backends import Backend, Group, backend_of, join_world, launched_ranks
+
+
+class Transport(abc.ABC):
+    """Has a group's `rank` and `size`, and is accepted wherever a group is."""
+
+    # Whether a wait for another rank can last for ever, and so needs the watchdog.
+    can_hang = True
+
+    def __init__(self, rank: int, size: int, backend: Backend) -> None:
+        self._rank, self._size, self.backend = rank, size, backend
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def stream(self) -> mx.Stream:
+        return mx.default_stream(mx.Device(mx.cpu))
+
+    @abc.abstractmethod
+    def collective(self, name: str, x: mx.array) -> mx.array:
+        """`mx.distributed`'s operation of that name, such as "all_gather"."""
+
+    @abc.abstractmethod
+    def send(self, x: mx.array, dst: int) -> mx.array: ...
+
+    @abc.abstractmethod
+    def recv(self, shape: tuple[int, ...], dtype: mx.Dtype, src: int) -> mx.array: ...
+
+    def has_summed(self, array: mx.array) -> bool:
+        """Whether `array` is known to come from an `all_sum`."""
+        return follows_all_sum(array)
+
+    def check_values(self, check: Callable[[], None]) -> None:
+        """Run a check whose verdict rests on the values that other ranks sent."""
+        check()
+
+    def before_save(self) -> None:  # noqa: B027
+        """Called before values that other ranks sent are written to a file."""
+
+
+class MlxTransport(Transport):
+    """The only caller of `mx.distributed`'s operations."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.rank(), group.size(), backend_of(group))
+        self._group = group
+
+    @property
+    def stream(self) -> mx.Stream:
+        return mx.default_stream(mx.Device(mx.gpu if self.backend.on_gpu else mx.cpu))
+
+    def collective(self, name: str, x: mx.array) -> mx.array:
+        result: mx.array = getattr(mx.distributed, name)(x, group=self._group, stream=self.stream)
+        return result
+
+    def send(self, x: mx.array, dst: int) -> mx.array:
+        return mx.distributed.send(x, dst, group=self._group, stream=self.stream)
+
+    def recv(self, shape: tuple[int, ...], dtype: mx.Dtype, src: int) -> mx.array:
+        return mx.distributed.recv(shape, dtype, src, group=self._group, stream=self.stream)
+
+
+def connect(group: Group | None, timeout: float) -> Transport:
+    """For `group`, or the world. Refuses to be alone where a launcher started several ranks."""
+    if group is None or (group.size() == 1 and not isinstance(group, Transport)):
+        world, launched = join_world(timeout), launched_ranks()
+        if launched > 1 and world.size() == 1 and not isinstance(world, Transport):
+            raise ClusterError(
+                f"The launcher started at least {launched} ranks, but MLX's group has 1, so each "
+                "would train alone. Check that the backend given to mlx.launch is available on "
+                "every machine (for MPI, set MLX_MPI_LIBNAME), then run sharded_optim.doctor."
+            )
+        group = world if group is None else group
+    return group if isinstance(group, Transport) else MlxTransport(group)

@@ -1,0 +1,153 @@
+"""Ends a rank that waits for ever, since MLX's backends have no timeouts.
+
+MLX releases the GIL while it waits, which lets the watchdog's thread run.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Iterator
+from types import TracebackType
+from typing import NoReturn
+
+import mlx.core as mx
+
+EXIT_STATUS = 70
+_GRACE_SECONDS = 5
+_TICK_SECONDS = 0.25
+
+
+class Watchdog:
+    """Fires when a meeting, or the work queued on the communication stream, is stuck.
+
+    An idle process is in no meeting and has an empty stream, so it is never mistaken for one
+    that is stuck. Only the watchdog of a process's latest meeting is on duty.
+    """
+
+    def __init__(self, rank: int, ranks: int, timeout: float, stream: mx.Stream | None) -> None:
+        self.rank, self.timeout = rank, timeout
+        others = ", ".join(str(other) for other in range(ranks) if other != rank)
+        self.peers = f"rank {others}" if ranks == 2 else f"one of ranks {others}"
+        self.step = 0
+        self.activity = "start-up"
+        self._stream = stream
+        self._watched = threading.get_ident()
+        self._meetings, self._in_meeting = 0, False
+        self._place: object = None
+        self._still = self._probing = 0.0
+
+    @contextlib.contextmanager
+    def meeting(self) -> Iterator[None]:
+        self._meetings += 1
+        self._in_meeting = True
+        _monitor().on_duty = weakref.ref(self)
+        try:
+            yield
+        finally:
+            self._in_meeting = False
+
+    def tick(self, monitor: "_Monitor") -> None:
+        # Counting ticks, not reading a clock, lets a cluster that was all suspended go on.
+        before, self._place = self._place, self._where()
+        self._still = self._still + _TICK_SECONDS if self._place == before else 0.0
+        probing = monitor.probe.is_alive()
+        self._probing = self._probing + _TICK_SECONDS if probing else 0.0
+        if self._still >= self.timeout:
+            if self._in_meeting:
+                self._time_out("at the meeting for")
+            if self._probing >= self.timeout / 2:
+                self._time_out("in a collective that follows the meeting for")
+        if self._still >= self.timeout / 2 and self._stream and not (probing or self._in_meeting):
+            monitor.send_probe(self)
+
+    def probe(self) -> None:
+        """Returns once the stream has done what is queued on it.
+
+        Whoever waits first takes a stream's error, and the other never sees it. So only a thread
+        that has stood still for long is probed, and an error taken here ends the process.
+        """
+        try:
+            mx.synchronize(self._stream)
+        except RuntimeError as error:
+            self._fire(f"had an operation fail after the meeting for {self.activity}: {error}")
+
+    def _where(self) -> object:
+        if self._in_meeting:
+            return self._meetings
+        frame = sys._current_frames().get(self._watched)
+        return self._meetings, frame and (frame.f_code, frame.f_lasti)
+
+    def _time_out(self, where: str) -> NoReturn:
+        self._fire(
+            f"has waited {self.timeout:g} s for {self.peers} {where} {self.activity}. A rank has "
+            "stopped, is asleep, is cut off or is doing something else; if it is only slow, "
+            "raise `timeout`"
+        )
+
+    def _fire(self, what: str) -> NoReturn:
+        try:
+            signal.alarm(_GRACE_SECONDS)  # Writing blocks if no one reads our output.
+            frame = sys._current_frames().get(self._watched)
+            stack = "".join(traceback.format_stack(frame)) if frame else ""
+            text = f"sharded-optim: rank {self.rank}, at step {self.step}, {what}.\n{stack}"
+            os.write(2, text.encode(errors="replace"))
+        finally:
+            os._exit(EXIT_STATUS)
+
+
+class _Monitor:
+    """The process's one watching thread."""
+
+    def __init__(self) -> None:
+        self.on_duty: weakref.ref[Watchdog] | None = None
+        self.probe = threading.Thread()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+        self._thread.start()
+        atexit.register(self._stop)
+
+    def send_probe(self, watchdog: Watchdog) -> None:
+        self.probe = threading.Thread(target=watchdog.probe, daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python is shutting down.
+            self.probe.start()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_TICK_SECONDS):
+            if watchdog := self.on_duty and self.on_duty():
+                watchdog.tick(self)
+            del watchdog
+
+    def _stop(self) -> None:
+        # A thread that comes back from MLX while Python shuts down aborts the process.
+        self._stopped.set()
+        self._thread.join()
+        if self.probe.is_alive():
+            self.probe.join(_GRACE_SECONDS)
+
+
+def die_soon() -> None:
+    """End this failing process even if its exit blocks, as MPI's does until all ranks exit."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_GRACE_SECONDS)
+
+
+@functools.cache
+def _monitor() -> _Monitor:
+    monitor, previous = _Monitor(), sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        previous(kind, error, trace)
+        rank = mx.distributed.init().rank()
+        print(f"sharded-optim: rank {rank} stops: {kind.__name__}: {error}", file=sys.stderr)
+        if not (hasattr(sys, "ps1") or sys.flags.inspect):
+            die_soon()
+
+    sys.excepthook = hook
+    return monitor

@@ -1,0 +1,5 @@
+"""Gather, release, regather and reduce-scatter.
+
+`proxies` send the model's calls and reads to the `engine`, which differentiates a layer by
+`replay` and hands its gradients to `backward`. `lookup`, `edits` and `scaling` are special cases.
+"""

@@ -1,0 +1,146 @@
+"""One backward pass: whole gradients in, gradient shards and placeholder gradients out."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from ..compat.fanout import all_after, stack_rows, unstack
+from ..layout.pieces import Layout, Tensor
+from ..plan.buckets import GRADIENT, Bucket
+from ..state.placeholders import NormCode
+from ..state.status import Fault
+from ..state.store import Store
+from ..state.sync import STEP, StepSync
+from .edits import Edits
+
+_FOLDS = 4
+_LARGE = 2**16
+
+
+def squared_norm(flat: mx.array) -> mx.array:
+    """Compiled, the squares of a large array are folded as they are made, and never stored."""
+    parts = mx.split(flat, _FOLDS) if flat.size >= _LARGE and not flat.size % _FOLDS else [flat]
+    return mx.sum(functools.reduce(mx.add, (mx.square(part.astype(mx.float32)) for part in parts)))
+
+
+def _squares(layout: Layout, shards: Sequence[mx.array], rank: int) -> mx.array:
+    """This rank's part of each tensor's squared norm."""
+    parts: dict[Tensor, mx.array] = {}
+    for piece, shard in zip(layout.pieces, shards):
+        for segment in piece.held_by(rank) if shard.size else ():
+            square = squared_norm(segment.within(shard))
+            tensor = segment.tensor
+            parts[tensor] = parts[tensor] + square if tensor in parts else square
+    zero = mx.array(0.0)
+    return mx.stack([parts.get(tensor, zero) for tensor in layout.tensors])
+
+
+class BackwardPass:
+    """Gathers what the gates reduce. Nothing reaches the store until the pass is whole."""
+
+    def __init__(self, store: Store, code: NormCode, sync: StepSync) -> None:
+        self.store, self.code, self.sync = store, code, sync
+        self.comm, self.status = store.comm, sync.status
+        # Whether the root's output was scaled, a weight was read outside the root's call, and
+        # backward has reached the root's output.
+        self.scaled = self.outside = self.begun = False
+        self.edits = Edits()
+        self._uses: Counter[Tensor] = Counter()
+        self._waiting: list[tuple[Bucket, dict[Tensor, mx.array]]] = []
+        self._expected: Counter[Bucket] = Counter()
+        self._held: dict[Bucket, dict[Tensor, mx.array]] = {}
+        self._shards: dict[Bucket, list[mx.array]] = {}
+        self._squares: dict[Bucket, mx.array] = {}
+
+    def expect(self, buckets: Sequence[Bucket]) -> None:
+        """Note a use of the buckets in forward."""
+        self._expected.update(buckets)
+
+    def take(self, param: Tensor) -> mx.array | None:
+        """A whole gradient that waits for another use. The caller passes it on, with its own."""
+        return next((held.pop(param) for held in self._held.values() if param in held), None)
+
+    def add(self, buckets: Sequence[Bucket], gradients: dict[Tensor, mx.array]) -> None:
+        """Take a unit's whole gradients. Where transfers overlap, they wait for `flush`."""
+        self.flush()
+        self._uses.update(list(gradients))
+        self._expected.subtract(buckets)
+        for bucket in buckets:
+            total = self._held.pop(bucket, {})
+            for param in filter(gradients.__contains__, bucket.params):
+                total[param] = (
+                    total[param] + gradients[param] if param in total else gradients[param]
+                )
+            if bucket.defers_reduce and self._expected[bucket] > 0:
+                self._held[bucket] = total
+                # Computed now, so that what it is made from can be freed.
+                self.comm.chain.follow(list(total.values()))
+            else:
+                self._waiting.append((bucket, total))
+        if not self.comm.overlaps:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for bucket, gradients in waiting:
+            stored = self.store.shards(bucket, GRADIENT)
+            earlier = self._shards.get(bucket) or stored
+            # Only a sum over micro-batches is worth float32.
+            widen = bool(stored[0].size) and bucket.master_dtype.size >= 4
+            shards = []
+            for piece, before in zip(bucket.layout.pieces, earlier):
+                flat = piece.pack(gradients, bucket.reduce_dtype)
+                shard = self.comm.reduce_scatter(flat, bucket.label)
+                if self.status.scales_loss and not self.scaled:
+                    shard = shard.astype(mx.float32) * self.status.scale
+                if before.size:
+                    shard = before + (shard.astype(bucket.master_dtype) if widen else shard)
+                shards.append(shard)
+            self._shards[bucket] = shards
+            self._squares[bucket] = _squares(bucket.layout, shards, self.comm.rank)
+            if not self.comm.overlaps:
+                self.comm.chain.follow([self._squares[bucket]])
+
+    def finish(self, uses: Sequence[mx.array], resident: Sequence[mx.array]) -> list[mx.array]:
+        """Commit, and return what the trainer sees: the placeholders' gradients, then the rest."""
+        if self.scaled and self.outside:
+            raise RuntimeError(
+                "The loss both calls this float16 model and uses its parts directly, so its "
+                "gradients cannot be given one loss scale. Use bfloat16, or stage=1."
+            )
+        self._waiting += self._held.items()
+        self._held = {}
+        self.flush()
+        changes = self.edits.close()
+        changed = mx.any(mx.stack([mx.array(False), *changes]))
+        rows = self._commit(uses, changed) if uses else []
+        if changes and not uses:
+            self.status.flag(Fault.ASSIGNMENT, mx.any(self.comm.table(changed[None], "changes")))
+        # The trainer's own all_sum shares our sockets, so it must wait for our last collective.
+        gradients = all_after([*rows, *resident], self.comm.chain.tail)
+        self.sync.announce(STEP)
+        return gradients
+
+    def _commit(self, uses: Sequence[mx.array], changed: mx.array) -> list[mx.array]:
+        store, comm = self.store, self.comm
+        squares = []
+        for bucket in (bucket for bucket in store.plan.trainable if bucket.proxied):
+            held = self._shards.get(bucket) or store.shards(bucket, GRADIENT)
+            store.assign(bucket, GRADIENT, held)
+            known = self._squares.get(bucket)
+            squares.append(_squares(bucket.layout, held, comm.rank) if known is None else known)
+        # Each gate hands its placeholders a 1. Any other total means that the loss used one
+        # directly, or that a gate served some other derivative than this pass's.
+        expected = mx.array([float(self._uses[param]) for param in store.plan.placeholders])
+        bypassed = mx.any(stack_rows(uses) != expected[:, None])
+        report = mx.concatenate([*squares, mx.stack([bypassed, changed]).astype(mx.float32)])
+        total = comm.table(report, "norms").sum(axis=0)
+        self.status.flag(Fault.BYPASS, total[-2] > 0)
+        self.status.flag(Fault.ASSIGNMENT, total[-1] > 0)
+        rows = self.code.encode(mx.sqrt(total[:-2]) / (comm.size * self.status.scale))
+        self._shards, self._squares = {}, {}
+        return [
+            row.reshape(p.read().shape) for row, p in zip(unstack(rows), store.plan.placeholders)
+        ]

@@ -1,0 +1,333 @@
+"""Gather on access, release after use, regather for backward.
+
+The model's places always hold placeholders. A gather is derived from those that are there when
+it is made, so it stays right under any transform that rebinds them, `mx.checkpoint` included.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+
+from ..compat.arrays import is_float
+from ..compat.fanout import gate_all
+from ..compat.library import is_lookup
+from ..compat.scheduling import depends
+from ..compat.transforms import Arrays, from_compile, tracing, with_vjp
+from ..errors import warn
+from ..layout.pieces import Tensor
+from ..layout.units import Param, modules_of
+from ..plan.buckets import KEPT, MASTER
+from ..state.placeholders import NormCode
+from ..state.store import Store
+from ..state.sync import StepSync
+from .backward import BackwardPass
+from .lookup import look_up
+from .replay import Method, Replay, SideEffects, call, is_replayable
+from .scaling import scaled_call
+
+_UNSCALED = (
+    "The loss calls parts of this float16 model but never the model itself, so it cannot be "
+    "scaled, and small gradients will underflow. Call the model, or use bfloat16."
+)
+
+
+@dataclass(eq=False)
+class Gathered:
+    """A unit's whole weights, for one call."""
+
+    number: int
+    wholes: dict[Tensor, mx.array]
+    # Whether backward would keep a transient piece alive through a weight that it needs.
+    transient: bool
+    used: set[Tensor] = field(default_factory=set)
+    copies: dict[Tensor, mx.array] = field(default_factory=dict)
+    assigned: dict[Tensor, mx.array] = field(default_factory=dict)
+
+
+class Engine:
+    def __init__(self, model: Module, store: Store, code: NormCode, sync: StepSync) -> None:
+        self.model, self.store, self.code, self.sync = model, store, code, sync
+        self.comm, plan = store.comm, store.plan
+        self.units = {u: [b for b in buckets if b.proxied] for u, buckets in plan.units.items()}
+        self.sites: dict[int, dict[str, Param]] = {}
+        for param in (p for bucket in plan.buckets if bucket.proxied for p in bucket.params):
+            self.sites.setdefault(id(param.container), {})[param.key] = param
+        self._deferred = {p for b in plan.trainable if b.defers_reduce for p in b.params}
+        self._unit_of = {id(m): path for path, m in modules_of(model).items() if path in self.units}
+        self._stack: list[Module] = []
+        self._leaf: Module | None = None
+        self._input: mx.array | None = None
+        self._gathers = self._events = 0
+        self._unreplayable: set[Method] = set()
+        self.reset()
+        sync.on_boundary.append(self.reset)
+
+    @property
+    def in_call(self) -> bool:
+        return bool(self._stack)
+
+    def reset(self) -> None:
+        """Forget every array of the last pass."""
+        self.backward: BackwardPass | None = None
+        self._validating = False
+        self._release()
+
+    def settle(self) -> None:
+        """Outside any transform, a pass that is still open was cut short by an exception."""
+        if not tracing():
+            self.sync.cluster.drain()
+            if self.backward:
+                self.reset()
+
+    def rebound(self, is_root: bool) -> None:
+        """The model has new placeholders. At the root, under a transform, a pass begins."""
+        self._open.clear()
+        self._events += 1
+        if self.backward:
+            self.backward.edits.forget_reads()
+        if is_root and self.backward is None and tracing():
+            self._begin_pass()
+
+    def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
+        if module is self._leaf:
+            return call(method, module, arguments)
+        arrays = [value for value in arguments.values() if isinstance(value, mx.array)]
+        outermost = not self._stack
+        if outermost:
+            self._enter(arrays)
+        self._events += 1
+        self._input = next(filter(is_float, arrays), arrays[0] if arrays else self._input)
+        self._stack.append(module)
+        try:
+            out = self._dispatch(method, module, arguments)
+        except BaseException:
+            if outermost:
+                self.reset()
+            raise
+        finally:
+            self._stack.pop()
+            if (unit := self._unit_of.get(id(module))) is not None and not self._in_call_of(unit):
+                self._open.pop(unit, None)
+        if outermost and self.backward is None:
+            self._release()
+            if self.comm.chain.pending and not tracing():
+                self._validating = True
+                self.sync.announce("a forward pass")
+        return out
+
+    def read(self, param: Param) -> mx.array:
+        """The whole weight, with its gradient, for whoever asks."""
+        if not self._stack and not tracing():
+            return self._read_outside(param)
+        gathered = self._open.get(param.unit) or self._gather(param.unit)[0]
+        gathered.used.add(param)
+        own = param.container is self._leaf
+        self._events += not own
+        if param in gathered.assigned:
+            return gathered.assigned[param]
+        weight = gathered.wholes[param]
+        if gathered.transient and not own:
+            # Backward will keep this weight. A copy lets the rest of its piece be released.
+            weight = gathered.copies.setdefault(param, mx.contiguous(weight))
+        return self.backward.edits.track(param, weight) if self.backward else weight
+
+    def assign(self, param: Param, value: Any) -> None:
+        """Forward may put a cast or a copy in a weight's place, until the unit is released."""
+        if not self._stack or not isinstance(value, mx.array) or value.shape != param.shape:
+            raise ValueError(
+                f"{param.name} is sharded. Change it inside `with optimizer.gathered():`."
+            )
+        self.read(param)
+        gathered = self._open[param.unit]
+        if self.backward:
+            self.backward.edits.note_assignment(param, value)
+        self._events += 1
+        gathered.assigned[param] = value
+
+    def _release(self) -> None:
+        self._open: dict[str, Gathered] = {}
+        self._regathered: dict[int, dict[Tensor, mx.array]] = {}
+        self._input = None
+        self._pin: mx.array | None = None
+
+    def _in_call_of(self, unit: str) -> bool:
+        return any(self._unit_of.get(id(module)) == unit for module in self._stack)
+
+    def _enter(self, arrays: Arrays) -> None:
+        self.settle()
+        if not self.sync.compiling and tracing() and from_compile(arrays):
+            raise RuntimeError(
+                "A sharded model was called under mx.vmap, or under mx.compile without its "
+                "state, which would freeze today's weights into the function. Compile with "
+                "inputs=model.state (and outputs=model.state, if it takes gradients)."
+            )
+
+    def _dispatch(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
+        is_root = module is self.model and len(self._stack) == 1
+        if is_root and self.backward and self.sync.status.scales_loss:
+            self._open.clear()
+            out = scaled_call(method, module, arguments, self.backward)
+            self._open.clear()
+            return out
+        own, kind = self.sites.get(id(module)), type(module).__mro__[1]
+        if own and is_lookup(method, kind) and (out := self._look_up(own, arguments)) is not None:
+            return out
+        inputs = [key for key, value in arguments.items() if is_float(value)]
+        if not own or not inputs or not is_replayable(module, arguments):
+            # With integer inputs alone it is a lookup, whose backward needs no weights.
+            return call(method, module, arguments)
+        unit = next(iter(own.values())).unit
+        if unit not in self._open:
+            _, (arguments[inputs[0]],) = self._gather(unit, [arguments[inputs[0]]])
+        gathered = self._open[unit]
+        worthwhile = gathered.transient and any(len(p.shape) > 1 for p in own.values())
+        assigned = any(param in gathered.assigned for param in own.values())
+        if not worthwhile or assigned or self._edited(own) or method in self._unreplayable:
+            return call(method, module, arguments)
+        return self._call_leaf(method, module, arguments, unit)
+
+    def _look_up(self, own: dict[str, Param], arguments: dict[Any, Any]) -> mx.array | None:
+        """An embedding's lookup, if its backward may find a tied head's gradient waiting."""
+        param, backward, given = own.get("weight"), self.backward, list(arguments.values())
+        if not backward or param not in self._deferred or list(map(type, given)) != [mx.array]:
+            return None
+        if param.unit in self._open or self._edited(own):
+            return None  # The head's gradient must go straight to a gate.
+        return look_up(self.read(param), given[0], lambda: backward.take(param))
+
+    def _edited(self, own: dict[str, Param]) -> bool:
+        backward = self.backward
+        return bool(backward and any(backward.edits.of(p) is not None for p in own.values()))
+
+    def _call_leaf(
+        self, method: Method, module: Module, arguments: dict[Any, Any], unit: str
+    ) -> Any:
+        """Run a leaf so that its backward takes regathered weights, and not these."""
+        own, number = self.sites[id(module)], self._open[unit].number
+        replay = Replay(method, type(module).__mro__[1], module, arguments)
+        # `x += y` changes the Python object, so the inputs are noted first.
+        inputs = [copy(arguments[key]) for key in replay.argument_keys]
+        effects = SideEffects(module)
+        events, outer, self._leaf = self._events, self._leaf, module
+        try:
+            out = call(method, module, arguments)
+            pure = events == self._events and effects.none() and not self._edited(own)
+            if not pure or not is_float(out):
+                # Running it again might give another result, so backward will keep its weights.
+                # They are views that hold a whole piece: later calls of this method get copies.
+                self._unreplayable.add(method)
+                return out
+            weights = [module[key] for key in replay.weight_keys]
+        finally:
+            self._leaf = outer
+        count = len(replay.argument_keys)
+
+        def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
+            weights = primals[count:]
+            # If no gather has happened since this forward call, its weights are still in memory.
+            if number != self._gathers:
+                wholes = self._regather(unit, number, cotangents[0])
+                keys = replay.weight_keys
+                weights = [wholes[own[k]] if k in own else w for k, w in zip(keys, weights)]
+            return replay.vjp(primals[:count], weights, cotangents[0])
+
+        return with_vjp([*inputs, *weights], [out], vjp)[0]
+
+    def _wholes(self, unit: str, after: mx.array | None) -> dict[Tensor, mx.array]:
+        store, buckets = self.store, self.units[unit]
+        if after is not None and not all(bucket.kept for bucket in buckets):
+            # A gather that waits for the previous unit's input, not its own, is a prefetch.
+            pin, self._pin = self._pin if self.comm.overlaps else after, after
+            if pin is not None:
+                self.comm.chain.follow([pin])
+        flats = [
+            store.shards(b, KEPT)
+            if b.kept
+            else [self.comm.gather(s, b.label, b.compute_dtype) for s in store.shards(b, MASTER)]
+            for b in buckets
+        ]
+        wholes: dict[Tensor, mx.array] = {}
+        for bucket, pieces in zip(buckets, flats):
+            if not bucket.kept and sum(map(len, flats)) > 1:
+                # All pieces must travel, also where this rank's graph uses only some.
+                pieces = depends(pieces, [self.comm.chain.tail])
+            wholes |= bucket.layout.unpack(pieces)
+        return wholes
+
+    def _gather(self, unit: str, through: Arrays = ()) -> tuple[Gathered, Arrays]:
+        for other in [other for other in self._open if not self._in_call_of(other)]:
+            del self._open[other]
+        self._gathers += 1
+        transient = tracing() and not all(bucket.kept for bucket in self.units[unit])
+        gathered = Gathered(self._gathers, self._wholes(unit, self._input), transient)
+        self._open[unit] = gathered
+        if self.backward:
+            in_root = bool(self._stack) and self._stack[0] is self.model
+            self.backward.outside |= not (in_root or self.backward.begun)
+            through = self._gate(unit, gathered, through, self.backward)
+        return gathered, through
+
+    def _gate(
+        self, unit: str, gathered: Gathered, through: Arrays, backward: BackwardPass
+    ) -> Arrays:
+        """Tie whole weights to their placeholders. Backward reduce-scatters their gradients."""
+        buckets = [bucket for bucket in self.units[unit] if bucket.rule]
+        params = [param for bucket in buckets for param in bucket.params]
+        if not params:
+            return through
+        backward.expect(buckets)
+        used, number = gathered.used, gathered.number
+
+        def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
+            # A gradient that arrives before the root's output was reached has not been scaled.
+            backward.outside |= not backward.begun
+            self._regathered.pop(number, None)
+            backward.add(buckets, {p: c for p, c in zip(params, cotangents) if p in used})
+            uses = [mx.full(t.shape, float(p in used)) for p, t in zip(params, primals)]
+            # Earlier units wait for the reduce-scatter, so whole gradients do not pile up.
+            passed = cotangents[len(params) :]
+            passed = depends(passed, [self.comm.chain.tail]) if passed else []
+            return [*uses, *passed]
+
+        placeholders, wholes = [p.read() for p in params], [gathered.wholes[p] for p in params]
+        outputs = with_vjp([*placeholders, *through], [*wholes, *through], vjp)
+        gathered.wholes.update(zip(params, outputs))
+        return outputs[len(params) :]
+
+    def _regather(self, unit: str, number: int, cotangent: mx.array) -> dict[Tensor, mx.array]:
+        if number not in self._regathered:
+            self._regathered[number] = self._wholes(unit, cotangent)
+            if self.backward:
+                self.backward.flush()
+        return self._regathered[number]
+
+    def _read_outside(self, param: Param) -> mx.array:
+        self.settle()
+        # Outside validation the reader usually wants only a shape, and perhaps on one rank only.
+        with contextlib.nullcontext() if self._validating else self.comm.chain.aside():
+            return self._wholes(param.unit, None)[param]
+
+    def _begin_pass(self) -> None:
+        """Put one gate around all trainable parameters. Its backward is the last to run."""
+        self.reset()
+        self.backward = backward = BackwardPass(self.store, self.code, self.sync)
+        plan = self.store.plan
+        placeholders: Sequence[Param] = plan.placeholders
+        params = [*placeholders, *(p for b in plan.trainable if not b.proxied for p in b.params)]
+
+        def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
+            for param, placeholder in zip(placeholders, primals):
+                param.write(placeholder)
+            self.reset()
+            if backward.status.scales_loss and not backward.scaled:
+                warn(_UNSCALED)
+            return backward.finish(cotangents[: len(placeholders)], cotangents[len(placeholders) :])
+
+        values = [param.read() for param in params]
+        for param, value in zip(params, gate_all(values, vjp)):
+            param.write(value)

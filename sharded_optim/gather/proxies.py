@@ -1,0 +1,173 @@
+"""Subclasses of the model's own module classes that send calls and reads to the engine."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import mlx.core as mx
+from mlx.nn import Module
+
+from ..compat.arrays import same_buffer
+from ..compat.transforms import tracing
+from ..layout.units import Param, modules_of, walk
+from ..plan.rules import STATE_KEY
+from .engine import Engine
+
+
+def _refuse_change(what: str) -> NoReturn:
+    raise ValueError(
+        f"{what} is sharded, so it cannot be loaded or changed here. Do that inside "
+        "`with optimizer.gathered():`, or before you wrap the optimizer."
+    )
+
+
+class Proxies:
+    """Installs one subclass per class, so names, `isinstance` and class patches all hold."""
+
+    def __init__(self, engine: Engine, state: dict[str, Any], check: Callable[[], None]) -> None:
+        self.engine, self.model = engine, engine.model
+        self._state, self._check = state, check
+        # May put real weights in the result of `model.trainable_parameters()`, for a save.
+        self.for_save: Callable[[Any], Any] | None = None
+        self._read: Callable[[Param], mx.array] = engine.read
+        self._asked: Module | None = None
+        self._classes: dict[type, type] = {}
+        self._modules: list[tuple[Module, type]] = []
+        self._below: dict[int, list[Param]] = {}
+        places = {(id(p.container), p.key): p for p in engine.store.plan.params}
+        for module in {id(m): m for m in modules_of(self.model).values()}.values():
+            found = (places.get((id(container), key)) for _, container, key, _ in walk(module))
+            below = [param for param in found if param]
+            if module is self.model or any(map(self._is_proxied, below)):
+                self._modules.append((module, type(module)))
+                self._below[id(module)] = below
+
+    def install(self) -> None:
+        for module, base in self._modules:
+            if base not in self._classes:
+                self._classes[base] = self._subclass(base)
+            object.__setattr__(module, "__class__", self._classes[base])
+        # A function compiled over `model.state` alone must see the shards change. The tuple
+        # hides them from `Module.children`.
+        self.model[STATE_KEY] = (self._state,)
+
+    def remove(self) -> None:
+        for module, base in self._modules:
+            object.__setattr__(module, "__class__", base)
+        self.model.pop(STATE_KEY, None)
+        self.engine.reset()
+
+    def _is_proxied(self, param: Param) -> bool:
+        return param.key in self.engine.sites.get(id(param.container), ())
+
+    def _is_rebinding(self, param: Param, value: Any) -> bool:
+        """Whether `Module.update` or `mx.compile` is the one that puts `value` in this place."""
+        like_placeholder = getattr(value, "shape", None) == param.read().shape
+        return self._read is Param.read or (like_placeholder and not self.engine.in_call)
+
+    @contextlib.contextmanager
+    def _reading(self, read: Callable[[Param], mx.array]) -> Iterator[None]:
+        outer, self._read = self._read, read
+        try:
+            yield
+        finally:
+            self._read = outer
+
+    def _update(self, module: Module, base: Any, args: Any, kwargs: Any) -> None:
+        """`Module.update`, which may rebind placeholders but not replace them with weights."""
+        before = {param: param.read() for param in self._below.get(id(module), [])}
+        with self._reading(Param.read):
+            base.update(module, *args, **kwargs)
+        changed = [param for param, old in before.items() if param.read() is not old]
+        in_transform, returned, self._asked = tracing(), self._asked is module, None
+        for param in filter(self._is_proxied, changed):
+            old, new = before[param], param.read()
+            # Outside a transform, only `mx.checkpoint` may hand back the ones it just took.
+            alike = (new.shape, new.dtype) == (old.shape, old.dtype)
+            if not (alike and (in_transform or (returned and same_buffer(new, old)))):
+                for place, value in before.items():
+                    place.write(value)
+                _refuse_change(param.name)
+        is_root = module is self.model and bool(changed)
+        if is_root and in_transform:
+            self._check()
+        self.engine.rebound(is_root)
+
+    def _subclass(self, base: Any) -> type:
+        proxies, engine, sites = self, self.engine, self.engine.sites
+
+        class Proxy(base):  # type: ignore[misc]
+            def __getitem__(self, key: str) -> Any:
+                param = sites.get(id(self), {}).get(key)
+                return proxies._read(param) if param else base.__getitem__(self, key)
+
+            def get(self, key: str, default: Any = None) -> Any:
+                return self[key] if key in self else default  # noqa: SIM401
+
+            def __setitem__(self, key: str, value: Any) -> None:
+                param = sites.get(id(self), {}).get(key)
+                if param and not proxies._is_rebinding(param, value):
+                    engine.assign(param, value)
+                else:
+                    base.__setitem__(self, key, value)
+
+            def __setattr__(self, key: str, value: Any) -> None:
+                if param := sites.get(id(self), {}).get(key):
+                    engine.assign(param, value)
+                else:
+                    base.__setattr__(self, key, value)
+
+            def update(self, *args: Any, **kwargs: Any) -> Any:
+                proxies._update(self, base, args, kwargs)
+                return self
+
+            def trainable_parameters(self) -> Any:
+                tree, proxies._asked = base.trainable_parameters(self), self
+                if self is not proxies.model:
+                    return tree
+                engine.settle()
+                return proxies.for_save(tree) if proxies.for_save else tree
+
+            def __repr__(self) -> str:
+                with proxies._reading(lambda param: mx.zeros(param.shape, param.dtype)):
+                    return str(base.__repr__(self))
+
+            def load_weights(self, file_or_weights: Any, strict: bool = True) -> Any:
+                if strict:  # MLX would complain of shapes, which hides the cause.
+                    _refuse_change("This model")
+                return base.load_weights(self, file_or_weights, strict)
+
+            def save_weights(self, file: str) -> NoReturn:
+                raise RuntimeError(
+                    "This model is sharded, so the file would hold no weights. Call "
+                    "optimizer.save_trainable_weights(path) on every rank, or save inside "
+                    "`with optimizer.gathered():`."
+                )
+
+            def __reduce_ex__(self, protocol: Any) -> NoReturn:
+                raise RuntimeError(
+                    "A sharded model cannot be copied or pickled. Copy it before you wrap the "
+                    "optimizer, or inside `with optimizer.gathered():`."
+                )
+
+        def routed(name: str) -> Callable[..., Any]:
+            @functools.wraps(getattr(base, name), updated=())
+            def method(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+                # Looked up at each call: a trainer may patch the class at any time.
+                return engine.call(getattr(base, name), self, dict(enumerate(args)) | kwargs)
+
+            return method
+
+        holds_weights = any(kind is base and id(m) in sites for m, kind in self._modules)
+        for name in dir(base):
+            # Such as `Embedding.as_linear`.
+            extra = holds_weights and not name.startswith("_") and not hasattr(Module, name)
+            if (extra or name == "__call__") and inspect.isfunction(
+                inspect.getattr_static(base, name)
+            ):
+                setattr(Proxy, name, routed(name))
+        for name in ("__name__", "__qualname__", "__module__", "__doc__"):
+            setattr(Proxy, name, getattr(base, name))
+        return Proxy

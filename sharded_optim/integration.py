@@ -1,0 +1,88 @@
+"""All that an integration, such as `sharded_lm`, may use beyond the public names.
+
+It is not public: it changes together with the integrations in this repository.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from .checkpoint import files
+from .compat.arrays import drop_buffer, random_words, set_random_key
+from .compat.library import drops_out, schedules
+from .distributed.cluster import Cluster
+from .distributed.watchdog import die_soon
+from .errors import RankWarning, warn
+from .optimizer import ShardedOptimizer
+from .plan import options as declared
+from .plan.memory import Costs, costs, machine_memory, size_text
+from .plan.rules import inner_optimizers
+from .simulate.estimate import Estimate, Peak
+from .state import progress
+from .state.loading import fetch
+
+__all__ = [
+    "Cluster",
+    "Costs",
+    "Estimate",
+    "Handle",
+    "Peak",
+    "RankWarning",
+    "declared",
+    "die_soon",
+    "drop_buffer",
+    "files",
+    "machine_memory",
+    "progress",
+    "random_words",
+    "set_random_key",
+    "size_text",
+    "warn",
+]
+
+
+class Handle:
+    """A trainer's view of a wrapped optimizer."""
+
+    def __init__(self, optimizer: ShardedOptimizer) -> None:
+        self._sharding = sharding = optimizer._sharding
+        self.cluster, self.has_placeholders = sharding.cluster, bool(sharding.plan.placeholders)
+        self.optimizers = list(inner_optimizers(sharding.optimizer))
+
+    def costs(self, accumulation: int, sharded: bool = True) -> Costs:
+        return costs(self._sharding.plan, accumulation, sharded)
+
+    def fixed_rates(self) -> list[float | None]:
+        """The learning rate of each of `optimizers`, or None where it has a schedule."""
+        rates = (
+            (o.state.get("learning_rate"), "learning_rate" in schedules(o)) for o in self.optimizers
+        )
+        return [float(r) if isinstance(r, mx.array) and not moves else None for r, moves in rates]
+
+    def has_dropout(self) -> bool:
+        return any(map(drops_out, self._sharding.model.modules()))
+
+    def file_sizes(self) -> tuple[int, int]:
+        """The bytes of a weights file, and of a checkpoint."""
+        checkpoints = self._sharding.checkpoints
+        return sum(entry.nbytes for entry in checkpoints.weight_entries()), checkpoints.nbytes()
+
+    def save_weights(self, paths: Sequence[Path]) -> None:
+        self._sharding.save_weights(paths)
+
+    def whole_weights(self) -> Iterator[dict[str, mx.array]]:
+        """All ranks: the sharded trainable weights by name, a bucket at a time."""
+        self._sharding.settle("the trainer's save")
+        for bucket in (bucket for bucket in self._sharding.plan.trainable if bucket.proxied):
+            wholes = fetch(self._sharding.store, bucket)
+            yield {name: wholes[p] for p in bucket.params for name in p.names}
+
+    def before_next_step(self, callback: Callable[[], None]) -> None:
+        self._sharding.sync.before_next.append(callback)
+
+    def filter_parameters(self, function: Callable[[Any], Any]) -> None:
+        """Pass each result of `model.trainable_parameters()` through `function`."""
+        if self._sharding.proxies:
+            self._sharding.proxies.for_save = function

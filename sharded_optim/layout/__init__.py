@@ -1,0 +1,5 @@
+"""Which rank holds which elements, and in what form.
+
+`units` finds the parameters, `pieces` packs them into messages, a `Partition` shares each piece
+out, and an `Encoding` stores a shard. `structure` undoes changes to the tree of modules.
+"""

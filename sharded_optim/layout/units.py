@@ -1,0 +1,131 @@
+"""Finding a model's parameters, and which of them are gathered together."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+from mlx.utils import tree_flatten
+
+from .pieces import Tensor
+
+# Modules, module classes or path patterns such as "model.layers.*"; or a test of (path, module).
+Units = Sequence[Module | type | str] | Callable[[str, Module], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Param(Tensor):
+    """One place in the model that holds an array. A shared module gives it several names."""
+
+    names: tuple[str, ...]
+    container: Any
+    key: Any
+    trainable: bool
+    unit: str
+
+    def read(self) -> mx.array:
+        """What the place holds, whether a weight or its placeholder."""
+        kind: Any = dict if isinstance(self.container, dict) else list
+        value: mx.array = kind.__getitem__(self.container, self.key)
+        return value
+
+    def write(self, value: mx.array) -> None:
+        kind: Any = dict if isinstance(self.container, dict) else list
+        kind.__setitem__(self.container, self.key, value)
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    return dict(tree_flatten(tree))
+
+
+def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any, Any]]:
+    """(path, container, key, value) for all that `Module.parameters` visits, in its order."""
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(node, Module) and str(key).startswith("_"):
+            continue
+        name = f"{path}.{key}" if path else str(key)
+        yield name, node, key, value
+        if isinstance(value, dict | list):
+            yield from walk(value, name)
+
+
+def modules_of(model: Module) -> dict[str, Module]:
+    return {"": model} | {path: v for path, _, _, v in walk(model) if isinstance(v, Module)}
+
+
+def survey(model: Module, units: Units | None) -> list[Param]:
+    """The model's parameters. Each belongs to the innermost unit around it, or its own module."""
+    modules = modules_of(model)
+    chosen = set(_blocks(model, "", _size(model)) if units is None else _named(units, modules))
+    uses = Counter(id(module) for module in modules.values())
+    places: dict[tuple[int, Any], list[tuple[str, Any, Any, Any]]] = {}
+    for entry in walk(model):
+        if isinstance(entry[3], mx.array):
+            places.setdefault((id(entry[1]), entry[2]), []).append(entry)
+    trainable = flatten(model.trainable_parameters())
+    params = []
+    for entries in places.values():
+        # `Module.update` writes a shared place once per name, so the last name is the one
+        # that receives the gradient.
+        name, container, key, value = entries[-1]
+        around = [path for path in _ancestors(name) if path in modules]
+        # A shared module is called from several places, so its unit must contain all of them.
+        alike = [path for path in around if uses[id(modules[path])] == len(entries)]
+        unit = next((path for path in alike if path in chosen), around[0])
+        names = tuple(entry[0] for entry in entries)
+        shape = tuple(value.shape)
+        params.append(
+            Param(name, shape, value.dtype, names, container, key, name in trainable, unit)
+        )
+    return params
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _size(node: Any) -> int:
+    return sum(value.size for *_, value in walk(node) if isinstance(value, mx.array))
+
+
+def _blocks(node: Any, path: str, total: int) -> Iterator[str]:
+    """The modules in the outermost lists. One that is most of the model is looked into."""
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if not isinstance(value, dict | list):
+            continue
+        name = f"{path}.{key}" if path else str(key)
+        inner = list(_blocks(value, name, total))
+        is_block = isinstance(node, list) and isinstance(value, Module)
+        is_stack = bool(inner) and isinstance(node, list) and len(node) == 1
+        if is_block and not (is_stack or (inner and _size(value) > 0.75 * total)):
+            yield name
+        else:
+            yield from inner
+
+
+def _named(units: Units, modules: dict[str, Module]) -> Iterator[str]:
+    if callable(units) and not isinstance(units, Module | type):
+        yield from (path for path, module in modules.items() if units(path, module))
+        return
+    several = isinstance(units, Iterable) and not isinstance(units, str | Module)
+    wanted: Any = units if several else [units]
+    for unit in wanted:
+        paths = [path for path, module in modules.items() if _matches(unit, path, module)]
+        if not paths:
+            raise ValueError(
+                f"units: {unit if isinstance(unit, str | type) else type(unit).__name__!r} is not "
+                "a module of the model. Give modules, their classes, or paths as in "
+                "model.named_modules(), where * stands for one component."
+            )
+        yield from paths
+
+
+def _matches(unit: Any, path: str, module: Module) -> bool:
+    if isinstance(unit, str):
+        return unit.count(".") == path.count(".") and fnmatchcase(path, unit)
+    return isinstance(module, unit) if isinstance(unit, type) else module is unit

@@ -1,0 +1,195 @@
+"""What a plan costs each rank, in memory and in traffic, and choosing one that fits."""
+
+import math
+import os
+from dataclasses import astuple, dataclass
+
+import mlx.core as mx
+from mlx.nn import Embedding, QuantizedEmbedding
+from mlx.optimizers import Optimizer
+
+from ..layout.partition import Partition
+from ..layout.units import Param
+from .buckets import MASTER, Bucket, Plan, Residence, make_plan
+from .options import Options
+
+# Units alive at once: one in use, the next on its way, and one unit's whole gradient.
+_UNITS_IN_FLIGHT = 3
+# No batch is known when an optimizer is wrapped, so the rest of a budget is left for activations.
+_SHARE_OF_BUDGET = 2 / 3
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one rank at the peak of a step, activations apart."""
+
+    weights: int
+    masters: int
+    optimizer_state: int
+    gradients: int
+    gathered: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+    @property
+    def resting(self) -> int:
+        """What is held between updates."""
+        return self.weights + self.masters + self.optimizer_state
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a plan costs whatever the batch."""
+
+    held: Footprint
+    bytes_sent: int
+    kept_units: int = 0
+
+
+def costs(plan: Plan, accumulation: int, sharded: bool = True) -> Costs:
+    if sharded:
+        kept = kept_units(plan) if plan.stage == 3 else 0
+        return Costs(footprint(plan, accumulation), bytes_sent(plan, accumulation), kept)
+    held, ranks = _stock_footprint(plan), plan.partition.ranks
+    return Costs(held, 2 * held.gradients * (ranks - 1) // ranks)
+
+
+def footprint(plan: Plan, accumulation: int = 1, rank: int = 0) -> Footprint:
+    weights = masters = moments = gradients = 0
+    for bucket in plan.buckets:
+        shard, whole = bucket.layout.shard_size(rank), bucket.layout.size
+        for kind, layout in bucket.moments(plan.partition).items():
+            dtype = layout.tensors[0].dtype
+            moments += bucket.encoding(kind).nbytes(layout.shard_size(rank), dtype)
+        if bucket.kept or not bucket.proxied:
+            weights += bucket.gathered_bytes
+        if bucket.rule is None:
+            weights += shard * bucket.dtype.size if bucket.proxied else 0
+            continue
+        if bucket.proxied or bucket.master_dtype != bucket.dtype:
+            masters += bucket.encoding(MASTER).nbytes(shard, bucket.master_dtype)
+        if not bucket.proxied:
+            gradients += whole * bucket.dtype.size
+        else:
+            held = bucket.master_dtype if accumulation > 1 else bucket.reduce_dtype
+            gradients += shard * held.size
+    transient = (
+        sum(b.gathered_bytes for b in buckets if b.proxied and (b.rule or not b.kept))
+        for buckets in plan.units.values()
+    )
+    # A unit far larger than the rest, such as the embedding, is in flight with its gradient.
+    sizes = sorted(transient, reverse=True)[:2]
+    gathered = max(2 * sizes[0], _UNITS_IN_FLIGHT * sizes[-1])
+    return Footprint(weights, masters, moments, gradients, gathered)
+
+
+def _stock_footprint(plan: Plan) -> Footprint:
+    """The same model and optimizer under plain data parallelism."""
+    weights = sum(param.nbytes for param in plan.params)
+    gradients = sum(param.nbytes for param in plan.params if param.trainable)
+    moments = sum(_moment_elements(bucket) * bucket.dtype.size for bucket in plan.trainable)
+    return Footprint(weights, 0, moments, gradients, 0)
+
+
+def _moment_elements(bucket: Bucket) -> int:
+    return sum(layout.size for layout in bucket.moments(Partition(1)).values())
+
+
+def _visits(plan: Plan) -> dict[str, tuple[int, int]]:
+    """Each unit's gathers and reduce-scatters in one pass, if units run in the model's order."""
+    *_, last = plan.units
+    headless = all(len(p.shape) < 2 for bucket in plan.units[last] for p in bucket.params)
+    visits, reached = {}, False
+    for unit, buckets in plan.units.items():
+        reached |= any(bucket.rule for bucket in buckets)
+        if isinstance(buckets[0].params[0].container, Embedding | QuantizedEmbedding):
+            # A lookup's backward needs no weights. A model with no head uses the table twice.
+            visits[unit] = (2, 1 if buckets[0].defers_reduce else 2) if headless else (1, 1)
+        else:
+            # Backward needs no regather of the last unit, or of those before any trained one.
+            visits[unit] = (2 if reached and unit != last else 1, 1)
+    return visits
+
+
+def bytes_sent(plan: Plan, accumulation: int = 1) -> int:
+    """What one rank sends for one update."""
+    total, visits = 0, _visits(plan)
+    has_proxies = any(bucket.proxied for bucket in plan.buckets)
+    for bucket in plan.buckets:
+        size, rule, (gathers, scatters) = bucket.layout.size, bucket.rule, visits[bucket.unit]
+        if not bucket.proxied:
+            # The trainer's all_sum, and the gather of the new weights.
+            total += 3 * size * bucket.dtype.size if rule else 0
+            total += size * bucket.reduce_dtype.size if rule and has_proxies else 0
+        elif bucket.kept:
+            total += bucket.gathered_bytes if rule else 0
+        else:
+            total += gathers * accumulation * bucket.gathered_bytes
+        if rule and bucket.proxied:
+            total += scatters * accumulation * size * bucket.reduce_dtype.size
+        if rule and rule.needs != "elements":
+            total += (3 * size + 2 * _moment_elements(bucket)) * bucket.master_dtype.size
+    return total - len(plan.partition.span(total, 0))
+
+
+def machine_memory() -> int:
+    """The memory that MLX can use here."""
+    info = mx.device_info()
+    limit = info.get("max_recommended_working_set_size") or info.get("total_memory")
+    return int(limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+def same_arithmetic(params: list[Param], compute_dtype: mx.Dtype | None) -> list[int]:
+    """The stages that give the same results: stage 1 has no compute dtype and no loss scaling."""
+    plain = compute_dtype is None and all(param.dtype != mx.float16 for param in params)
+    return [1, 2, 3] if plain else [2, 3]
+
+
+def fit(
+    params: list[Param], optimizer: Optimizer, partition: Partition, options: Options, budget: int
+) -> Plan:
+    """The first allowed stage that fits. At stage 3, units are kept while there is room."""
+    given = options["stage"]
+    for stage in same_arithmetic(params, options["compute_dtype"]) if given == "auto" else [given]:
+        plan = make_plan(params, optimizer, int(stage), partition, options)
+        needed = footprint(plan).total
+        # With no budget, refuse only what exceeds the machine before any activations.
+        if given != "auto" and not options["memory_budget"] and needed <= budget:
+            return plan
+        if (spare := int(budget * _SHARE_OF_BUDGET) - needed) >= 0:
+            keep_units(plan, spare)
+            return plan
+    raise ValueError(
+        f"Training needs {size_text(needed)} on each of {partition.ranks} ranks at stage {stage}, "
+        f"and {size_text(needed / _SHARE_OF_BUDGET)} with room for activations, but the budget is "
+        f"{size_text(budget)}. Add machines, train fewer parameters, or set master_dtype='model'."
+    )
+
+
+def keep_units(plan: Plan, spare: int) -> int:
+    """Keep gathered what fits in `spare` bytes, and return the bytes that this takes."""
+    taken, visits = 0, _visits(plan)
+    # First the buckets that save the most gathers: a trained one is still gathered each update.
+    for bucket in sorted(plan.buckets, key=lambda b: bool(b.rule) - visits[b.unit][0]):
+        if bucket.transient and taken + bucket.gathered_bytes <= spare:
+            bucket.residence = Residence.KEPT
+            taken += bucket.gathered_bytes
+    return taken
+
+
+def budget_to_keep(held: Footprint, spare: int) -> int:
+    """The budget under which `fit` finds `spare` bytes for keeping units."""
+    return math.ceil((held.total + spare) / _SHARE_OF_BUDGET) + 1
+
+
+def kept_units(plan: Plan) -> int:
+    return sum(any(bucket.kept for bucket in buckets) for buckets in plan.units.values())
+
+
+def size_text(nbytes: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6)):
+        if nbytes >= size:
+            return f"{nbytes / size:.2f} {unit}"
+    return f"{nbytes / 1e3:.1f} kB"

@@ -1,0 +1,113 @@
+"""Each option, declared once.
+
+An entry of `Options` is a keyword of `ShardedOptimizer`, with its default and its check. The
+commands' flag and YAML key, and the rows in the manual, are made from it too.
+"""
+
+import enum
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal, TypedDict
+
+import mlx.core as mx
+
+from ..layout.pieces import dtype_name
+from ..layout.units import Units
+
+FLOATS = (mx.float32, mx.bfloat16, mx.float16)
+Stage = Literal[1, 2, 3, "auto"]
+
+
+class Values(enum.Enum):
+    """What an option takes, if not one of a few choices."""
+
+    NUMBER = "a number above 0"
+    SECONDS = "a number of seconds above 0"
+    SIZE = "a size above 0"
+    COUNT = "a whole number, 0 or more"
+    PATTERN = "patterns of dotted names"
+    SWITCH = "true or false"
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    values: Values | tuple[Any, ...]
+    meaning: str
+    per_rank: bool = False  # Whether the ranks may differ in it.
+    hint: str = ""  # Added to the error for a wrong value.
+
+    def accepts(self, value: Any) -> bool:
+        if (value is None and self.default is None) or self.values is Values.PATTERN:
+            return True  # Patterns are checked against the model.
+        if isinstance(self.values, tuple):
+            kind = (
+                Integral if type(value) is not bool and isinstance(value, Integral) else type(value)
+            )
+            return any(isinstance(choice, kind) and choice == value for choice in self.values)
+        return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+
+
+class Options(TypedDict, total=False):
+    stage: Annotated[
+        Stage,
+        Option(
+            3,
+            (1, 2, 3, "auto"),
+            "1 shards masters and optimizer state, 2 also gradients, 3 also weights. auto chooses "
+            "one that fits",
+            hint=" For no sharding, use the plain optimizer.",
+        ),
+    ]
+    master_dtype: Annotated[
+        mx.Dtype | Literal["model"],
+        Option(mx.float32, (mx.float32, "model"), "The dtype in which weights are updated"),
+    ]
+    compute_dtype: Annotated[
+        mx.Dtype | None, Option(None, FLOATS, "Gather and use weights in this dtype, not their own")
+    ]
+    reduce_dtype: Annotated[
+        mx.Dtype | None, Option(None, FLOATS, "Sum gradients in this dtype, not the compute dtype")
+    ]
+    max_grad_norm: Annotated[
+        float | None, Option(None, Values.NUMBER, "Clip the gradients to this global norm")
+    ]
+    memory_budget: Annotated[
+        float | None, Option(None, Values.SIZE, "The bytes that a rank may use", per_rank=True)
+    ]
+    timeout: Annotated[
+        float, Option(600.0, Values.SECONDS, "Stop after this long with no progress", per_rank=True)
+    ]
+    units: Annotated[
+        Units | None, Option(None, Values.PATTERN, "What is gathered together, if not each block")
+    ]
+
+
+OPTIONS: dict[str, Option] = {k: v.__metadata__[0] for k, v in Options.__annotations__.items()}
+
+
+def with_defaults(given: Mapping[str, Any]) -> Options:
+    for name in given.keys() - OPTIONS.keys():
+        raise TypeError(f"ShardedOptimizer got an unexpected keyword argument {name!r}")
+    return typing.cast(Options, {name: given.get(name, o.default) for name, o in OPTIONS.items()})
+
+
+def check_options(options: Options) -> None:
+    for name, value in options.items():
+        if not (option := OPTIONS[name]).accepts(value):
+            raise ValueError(f"{name} must be {allowed(option)}, not {value!r}.{option.hint}")
+
+
+def allowed(option: Option) -> str:
+    if isinstance(option.values, Values):
+        return option.values.value
+    choices = [*option.values, None] if option.default is None else option.values
+    *rest, last = (repr(choice).replace("mlx.core.", "mx.") for choice in choices)
+    return f"{', '.join(rest)} or {last}"
+
+
+def as_text(value: Any) -> Any:
+    """A value as a config file would hold it."""
+    return dtype_name(value) if isinstance(value, mx.Dtype) else value

@@ -1,0 +1,147 @@
+"""The peak memory of one training step: trace the trainer's own, and play its graph on paper."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_map
+
+from ..compat.graph import Graph
+from ..compat.transforms import Arrays
+from ..distributed.backends import Group
+from ..distributed.cluster import Cluster
+from ..layout.partition import Partition
+from ..layout.units import flatten, survey
+from ..plan import memory
+from ..plan.buckets import GRADIENT, Plan, make_plan
+from ..plan.memory import Costs
+from ..plan.options import Options, with_defaults
+from ..sharding import Sharding
+from ..testing.rehearsal import rehearse
+from . import lifetimes
+from .blocks import Blocks, Sample
+
+# Above this, a ring's hops would swell the graph and change little.
+_MOST_HOPS = 8
+# Nothing orders the blocks' gradients below stage 2, so there a model this small is traced whole.
+_FEW_PIECES = 500
+
+
+@dataclass(frozen=True)
+class Peak:
+    total: int
+    activations: int
+
+
+# Given an optimizer: a compiled step, from (batch, earlier gradients, whether to update) to
+# (loss, ..., gradients), and the state that it captures.
+Compile = Callable[[Any], tuple[Callable[..., Any], Any]]
+
+
+class Estimate:
+    """Training `model` on `ranks` machines, without running it. Stage 0 shards nothing."""
+
+    def __init__(
+        self, model: Module, optimizer: Optimizer, ranks: int, options: Options, accumulation: int
+    ) -> None:
+        self._model, self._optimizer, self._accumulation = model, optimizer, accumulation
+        stage, params = int(options["stage"]), survey(model, options["units"])
+        self._sharded = stage > 0
+        self._options = options if stage else with_defaults({"master_dtype": "model"})
+        self._plan = make_plan(params, optimizer, stage or 1, Partition(ranks), self._options)
+        self.exact_stages = memory.same_arithmetic(params, options["compute_dtype"])
+
+    def costs(self) -> Costs:
+        return memory.costs(self._plan, self._accumulation, self._sharded)
+
+    def keep(self, spare: int) -> tuple[int, int | None]:
+        """Keep units in `spare` bytes. Returns what they take, and the budget that keeps them."""
+        budget = partial(memory.budget_to_keep, memory.footprint(self._plan))
+        kept = memory.keep_units(self._plan, spare)
+        return kept, budget(kept) if kept else None
+
+    def peak(self, compile_step: Compile, batch: Arrays, skip_blocks: bool = True) -> Peak:
+        """The model is of no use afterwards."""
+        plan, carries = self._plan, self._accumulation > 1
+        few = plan.stage < 2 and sum(len(b.layout.pieces) for b in plan.buckets) <= _FEW_PIECES
+        self._model.train()
+        with rehearse(plan.partition.ranks) as group:
+            blocks = Blocks(self._model, plan, batch[0][:, :-1], skip_blocks and not few)
+            step, state = compile_step(self._start(blocks.plan, group))
+            carried = (
+                tree_map(mx.zeros_like, self._model.trainable_parameters()) if carries else None
+            )
+            pieces, views = _as_updated(blocks.plan) if self._sharded else ([], set())
+            given = [*pieces, *(a for a in _arrays([state, batch, carried]) if id(a) not in views)]
+            loss, *results, _ = step(batch, carried, True)
+        graph = Graph(_arrays([state, loss, results]), given)
+        queue = lifetimes.CPU if mx.default_device() == mx.cpu else lifetimes.METAL
+        played = lifetimes.Lifetimes(graph.outputs, graph.value(batch[0]), queue)
+
+        whole = self.costs().held
+        traced = memory.costs(blocks.plan, self._accumulation, self._sharded).held
+        before = whole.resting + (whole.gradients if carries else 0)
+        gradients = 0 if carries else whole.gradients - traced.gradients
+        last = graph.value(loss).producer
+        forward = lifetimes.ancestors(last) if last else set()
+        activations = [b for b in played.buffers if b.from_source and b.maker in forward]
+        saved, turn = _saved_by_skipped(blocks.samples, graph, played)
+        # Backward frees the skipped blocks' activations as it makes their gradients.
+        growth = played.growth(played.buffers)
+        peak = max(max(growth[: turn + 1]) + saved, max(growth[turn:]) + gradients)
+        needed = played.growth(replace(b, freed=max(b.born, b.last_read)) for b in activations)
+        return Peak(before + peak, max(needed) + saved)
+
+    def _start(self, plan: Plan, group: Group) -> Any:
+        """The trainer's optimizer as it is between steps, started as in a real run."""
+        model, optimizer = self._model, self._optimizer
+        if not self._sharded:
+            optimizer.init(Module.trainable_parameters(model))
+            return optimizer
+        group.backend = replace(group.backend, sum_scatter=group.size() > _MOST_HOPS)
+        sharding = Sharding(optimizer, model, plan, Cluster(group, math.inf), self._options)
+        sharding.start(load=False)
+        for bucket in (b for b in plan.trainable if b.proxied and self._accumulation > 1):
+            zeros = [mx.zeros(p.shard_size(0), bucket.master_dtype) for p in bucket.layout.pieces]
+            sharding.store.assign(bucket, GRADIENT, zeros)
+        return SimpleNamespace(state=optimizer.state, update=lambda _, g: sharding.update(g))
+
+
+def _saved_by_skipped(
+    samples: list[Sample], graph: Graph, played: lifetimes.Lifetimes
+) -> tuple[int, int]:
+    """What the skipped blocks would save for backward, and when half of that would be freed."""
+    saved: list[tuple[float, int]] = []
+    for sample in samples:
+        tags = (sample.start, sample.end, sample.next_end)
+        start, end, next_end = (played.first_use[graph.value(tag)] for tag in tags)
+        own = (b for b in played.buffers if start < b.born < end and b.last_read > next_end)
+        saved += [(buffer.freed, buffer.nbytes * sample.skipped) for buffer in own]
+    total = left = sum(nbytes for _, nbytes in saved)
+    for freed, nbytes in sorted(saved):
+        if 2 * (left := left - nbytes) <= total:
+            return total, int(min(freed, played.now))
+    return 0, 0
+
+
+def _as_updated(plan: Plan) -> tuple[list[mx.array], set[int]]:
+    """An update leaves resident weights as views of gathered pieces, each freed only as a whole."""
+    pieces, views = [], set()
+    for bucket in (bucket for bucket in plan.trainable if not bucket.proxied):
+        flats = [mx.zeros(piece.size, bucket.dtype) for piece in bucket.layout.pieces]
+        wholes = bucket.layout.unpack(flats)
+        for param in (p for p in bucket.params if len(bucket.layout.places[p]) == 1):
+            param.write(wholes[param])
+            views.add(id(wholes[param]))
+        pieces += flats
+    return pieces, views
+
+
+def _arrays(tree: Any) -> list[mx.array]:
+    return [leaf for leaf in flatten(tree).values() if isinstance(leaf, mx.array)]

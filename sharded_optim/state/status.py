@@ -1,0 +1,106 @@
+"""What the updates have found. A compiled step cannot raise, so it records faults here."""
+
+import enum
+from typing import Any
+
+import mlx.core as mx
+
+from ..distributed.transport import Transport
+from ..errors import warn
+
+MAX_SKIPS_IN_A_ROW = 20
+_FIRST_SCALE = 2.0**10
+_LARGEST_SCALE = 2.0**24
+_UPDATES_PER_DOUBLING = 1000
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    TREATMENT = 1
+    NOT_AVERAGED = 2
+    BYPASS = 3
+    ASSIGNMENT = 4
+
+
+_MESSAGES = {
+    Fault.TREATMENT: (
+        "The gradients given to the optimizer are not one factor per parameter times the sum of "
+        "all backward passes since the last update. At stages 2 and 3 the trainer may sum them, "
+        "average them over ranks, then scale or clip them by norm. After a backward pass that "
+        "you throw away, call optimizer.discard_gradients(). To weight micro-batches or ranks, "
+        "weight the loss. For anything else, such as clipping by value, use stage=1."
+    ),
+    Fault.NOT_AVERAGED: (
+        "The gradients were averaged over the ranks, but differ between them now. Pass them all "
+        "through average_gradients at every update, after anything that differs by rank."
+    ),
+    Fault.BYPASS: (
+        "The loss uses model.parameters() or takes a gradient inside itself, which sharded "
+        "weights do not support. Read weights as attributes (layer.weight), or use stage=1."
+    ),
+    Fault.ASSIGNMENT: (
+        "The model's forward pass changes the value of a sharded weight, and the change would be "
+        "lost. Use stage=1, or stage=2 if that weight is frozen."
+    ),
+}
+
+
+class Status:
+    def __init__(self, scales_loss: bool, transport: Transport) -> None:
+        self.scales_loss, self._transport = scales_loss, transport
+        self.state: dict[str, Any] = {
+            "grad_norm": mx.array(0.0),
+            "loss_scale": mx.array(_FIRST_SCALE if scales_loss else 1.0),
+            "good_in_a_row": mx.array(0),
+            "skipped": mx.array(0),
+            "skipped_in_a_row": mx.array(0),
+            "fault": mx.array(0),
+        }
+        self.reported = 0
+
+    @property
+    def scale(self) -> mx.array:
+        scale: mx.array = self.state["loss_scale"]
+        return scale
+
+    def flag(self, fault: Fault, found: mx.array) -> None:
+        """Stop all updates until `check` has raised."""
+        self.state["fault"] = mx.maximum(self.state["fault"], found * mx.array(int(fault)))
+
+    def record(self, norm: mx.array) -> mx.array:
+        """Note an update with this gradient norm, and say whether it is to be applied."""
+        state = self.state
+        sound, finite = mx.equal(state["fault"], 0), mx.isfinite(norm)
+        skipped = sound & ~finite
+        state["grad_norm"] = norm
+        state["skipped"] = state["skipped"] + skipped
+        state["skipped_in_a_row"] = (state["skipped_in_a_row"] + 1) * skipped
+        if self.scales_loss:
+            good = (state["good_in_a_row"] + 1) * ~skipped
+            change = mx.where(skipped, 0.5, mx.where(good == _UPDATES_PER_DOUBLING, 2.0, 1.0))
+            state["loss_scale"] = mx.minimum(self.scale * change, _LARGEST_SCALE)
+            state["good_in_a_row"] = good % _UPDATES_PER_DOUBLING
+        return sound & finite
+
+    def check(self, seen: dict[str, Any] | None = None) -> None:
+        """Report skips and raise faults, from the present state or from one `seen` earlier."""
+        seen = seen or self.state
+        if fault := seen["fault"].item():
+            self.state["fault"] = mx.array(0)
+            raise RuntimeError(f"{_MESSAGES[Fault(fault)]} The update was not applied.")
+        self._transport.check_values(lambda: self._report_skips(seen))
+
+    def _report_skips(self, seen: dict[str, Any]) -> None:
+        if (skipped := seen["skipped"].item()) <= self.reported:
+            return
+        self.reported = skipped
+        causes = "Look for a batch with no target tokens, a learning rate too high, or overflow."
+        if (run := seen["skipped_in_a_row"].item()) >= MAX_SKIPS_IN_A_ROW:
+            raise RuntimeError(
+                f"The gradients were not finite in {run} updates in a row, so training stops. "
+                f"The weights are as the last good update left them. {causes}"
+            )
+        warn(
+            f"All ranks skipped an update whose gradients were not finite ({skipped} so far). "
+            + causes
+        )

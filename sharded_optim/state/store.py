@@ -1,0 +1,95 @@
+"""This rank's shards of the weights, masters, moments and gradients.
+
+All of them are read and written here, a piece at a time and as plain values. How they are
+encoded and where they lie is the store's own affair.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..distributed.cluster import Cluster
+from ..layout.pieces import Layout
+from ..layout.units import Param
+from ..plan.buckets import GRADIENT, KEPT, MASTER, Bucket, Kind, Plan
+
+
+def _absent() -> list[mx.array]:
+    """Stands for a missing gradient: compiled state may change shape, but not structure."""
+    return [mx.array([], mx.float32)]
+
+
+class Store:
+    def __init__(self, plan: Plan, cluster: Cluster) -> None:
+        self.plan, self.cluster, self.comm = plan, cluster, cluster.comm
+        self.moments = {bucket: bucket.moments(plan.partition) for bucket in plan.trainable}
+        # For each piece, the arrays that encode it. `mx.compile` captures these lists.
+        self._codes: dict[tuple[Bucket, Kind], list[list[mx.array]]] = {}
+        for bucket in plan.buckets:
+            held = {
+                # A resident weight in its master's dtype is its own master.
+                MASTER: bucket.proxied or bucket.master_dtype != bucket.dtype,
+                KEPT: bucket.kept,
+                GRADIENT: bucket.proxied and bucket.rule,
+            }
+            for kind in [*filter(held.get, held), *self.moments.get(bucket, ())]:
+                self._codes[bucket, kind] = [[] for _ in self.layout(bucket, kind).pieces]
+        self.discard_gradients()
+        self.checksums: dict[Param, int] = {}
+        # True while the model holds all its real weights.
+        self.whole = True
+
+    def state(self, moments: bool) -> list[Any]:
+        """For `mx.compile` to capture: the optimizer's moments, or all the rest."""
+        return [v for (b, k), v in self._codes.items() if (k in self.moments.get(b, ())) == moments]
+
+    def holds(self, bucket: Bucket, kind: Kind) -> bool:
+        return (bucket, kind) in self._codes
+
+    def layout(self, bucket: Bucket, kind: Kind) -> Layout:
+        return self.moments.get(bucket, {}).get(kind, bucket.layout)
+
+    def read(self, bucket: Bucket, kind: Kind, piece: int) -> mx.array:
+        """A master includes any change that was made to real weights in the model."""
+        codes = self._codes[bucket, kind][piece] if self.holds(bucket, kind) else []
+        if kind != MASTER or (bucket.proxied and not self.whole):
+            return bucket.encoding(kind).decode(codes)
+        current = bucket.layout.pieces[piece].pack(bucket.weights(), bucket.dtype, self.comm.rank)
+        if not codes or bucket.master_dtype == bucket.dtype:
+            return current.astype(bucket.master_dtype)
+        master = bucket.encoding(kind).decode(codes)
+        return mx.where(master.astype(current.dtype) == current, master, current)
+
+    def write(self, bucket: Bucket, kind: Kind, piece: int, values: mx.array) -> list[mx.array]:
+        """Returns what is now stored, unevaluated."""
+        codes = bucket.encoding(kind).encode(values)
+        self._codes[bucket, kind][piece][:] = codes
+        return codes
+
+    def shards(self, bucket: Bucket, kind: Kind) -> list[mx.array]:
+        return [self.read(bucket, kind, i) for i in range(len(self.layout(bucket, kind).pieces))]
+
+    def assign(self, bucket: Bucket, kind: Kind, shards: Sequence[mx.array]) -> list[Any]:
+        """Write every piece. New masters also replace whatever this rank holds whole."""
+        held = shards if self.holds(bucket, kind) else ()
+        stored: list[Any] = [self.write(bucket, kind, *piece) for piece in enumerate(held)]
+        if kind == MASTER and not bucket.transient:
+            flats = [self.comm.gather(s, bucket.label, bucket.compute_dtype) for s in shards]
+            if bucket.kept:
+                return stored + self.assign(bucket, KEPT, flats)
+            bucket.put(wholes := bucket.layout.unpack(flats))
+            stored += wholes.values()
+        return stored
+
+    def clear(self, bucket: Bucket, kind: Kind) -> None:
+        for codes in self._codes.get((bucket, kind), ()):
+            codes[:] = _absent() if kind == GRADIENT else []
+
+    def discard_gradients(self) -> None:
+        for bucket in self.plan.trainable:
+            self.clear(bucket, GRADIENT)
+
+    def free(self) -> None:
+        for bucket, kind in self._codes:
+            self.clear(bucket, kind)

@@ -1,0 +1,155 @@
+"""From the gradients that the trainer hands over to this rank's shards of the true ones."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from ..compat.fanout import all_after, stack_rows, unstack
+from ..compat.scheduling import depends
+from ..gather.backward import squared_norm
+from ..layout.pieces import Tensor
+from ..layout.units import flatten
+from ..plan.buckets import GRADIENT, Bucket
+from ..state.placeholders import RANK_SPREAD, NormCode
+from ..state.status import Fault
+from ..state.store import Store
+from ..state.sync import STEP, UPDATE, StepSync
+from .moments import Moments, Shards
+
+
+class Update:
+    def __init__(
+        self,
+        store: Store,
+        moments: Moments,
+        code: NormCode,
+        sync: StepSync,
+        max_grad_norm: float | None,
+    ) -> None:
+        self.store, self.moments, self.code, self.sync = store, moments, code, sync
+        self.comm, self.plan, self.status = store.comm, store.plan, sync.status
+        self.max_grad_norm = max_grad_norm
+        self._resident = [bucket for bucket in self.plan.trainable if not bucket.proxied]
+        self._averaged = False
+
+    def __call__(self, tree: Any) -> None:
+        gradients = self._accept(tree)
+        shards, samples = self._resident_shards(gradients)
+        factors, norm = self._agree(gradients, shards, samples)
+        factors = factors / (self.comm.size * self.status.scale)
+        apply = self.status.record(norm)
+        clip = mx.array(1.0)
+        if self.max_grad_norm is not None:
+            clip = mx.minimum(self.max_grad_norm / (norm + 1e-6), 1.0)
+        true = {
+            bucket: [(shard * clip).astype(bucket.master_dtype) for shard in shards[bucket]]
+            for bucket in self._resident
+        }
+        true |= self._proxied_shards(factors * clip)
+        self.discard()
+        if self.sync.compiling:
+            self.moments.step(true, apply, compiling=True)
+            self.sync.announce(STEP)
+            return
+        # Uncompiled, the verdict can be read before anything changes.
+        self.sync.announce(STEP if self.plan.stage == 1 else UPDATE)
+        self.sync.check()
+        if apply.item():
+            self.moments.step(true, apply, compiling=False)
+        self.sync.extend()
+
+    def discard(self) -> None:
+        self.store.discard_gradients()
+        self.code.clear()
+
+    def _accept(self, tree: Any) -> dict[Tensor, mx.array]:
+        flat, names = flatten(tree), dict(self.plan.names())
+        for name in flat.keys() ^ names.keys():
+            raise ValueError(
+                f"The gradients {'lack' if name in names else 'include'} {name}, unlike the "
+                "parameters that were trainable when the optimizer was wrapped. Pass them all, "
+                "as nn.value_and_grad returns them, and freeze parameters before you wrap."
+            )
+        for name, param in names.items():
+            shape = tuple(param.read().shape)
+            if tuple(flat[name].shape) != shape:
+                raise ValueError(
+                    f"The gradient of {name} has shape {flat[name].shape}, not {shape}. Take it "
+                    "with nn.value_and_grad of the wrapped model, or use stage=1."
+                )
+        if self.plan.placeholders and not self.code.pending:
+            raise RuntimeError(
+                "No backward pass has reached the sharded weights since the last update. Take "
+                "gradients with nn.value_and_grad(model, loss), and apply each once; or use "
+                "stage=1."
+            )
+        params = list(dict.fromkeys(names.values()))
+        arrays = [flat[param.name] for param in params]
+        # If the trainer has averaged them, this rank's shard is a slice and need not travel.
+        self._averaged = (
+            (self.plan.stage == 1 or not any(b.proxied for b in self.plan.buckets))
+            and self.comm.size > 1
+            and self.comm.transport.has_summed(arrays[-1])
+        )
+        # One node in front of the trainer's all_sums gives them one order on every rank.
+        self.comm.chain.follow(arrays)
+        return dict(zip(params, all_after(arrays, self.comm.chain.tail)))
+
+    def _resident_shards(
+        self, gradients: dict[Tensor, mx.array]
+    ) -> tuple[dict[Bucket, Shards], list[mx.array]]:
+        """Shards of the mean of the real gradients, and values that must match on all ranks."""
+        comm, shards, samples = self.comm, {}, []
+        for bucket in self._resident:
+            if self._averaged or comm.size == 1:
+                wholes = [gradients[param] for param in bucket.params]
+                widest = max((whole.dtype for whole in wholes), key=lambda dtype: dtype.size)
+                shards[bucket] = bucket.layout.pack(gradients, widest, comm.rank)
+                # A minimum and a maximum are exact on any machine, and see sparse gradients too.
+                samples += [f(w)[None] for w in wholes if w.size for f in (mx.min, mx.max)]
+            else:
+                flats = bucket.layout.pack(gradients, bucket.reduce_dtype)
+                shards[bucket] = [comm.reduce_scatter(f, bucket.label) / comm.size for f in flats]
+        return shards, samples if self._averaged else []
+
+    def _agree(
+        self, gradients: dict[Tensor, mx.array], shards: dict[Bucket, Shards], samples: Shards
+    ) -> tuple[mx.array, mx.array]:
+        """One collective: the trainer's factor for each parameter, the norm, and any fault."""
+        count = len(self.plan.placeholders)
+        factors, norms, mistreated = mx.zeros(0), mx.zeros(0), mx.array(False)
+        if count:
+            rows = stack_rows([gradients[param] for param in self.plan.placeholders]).astype(
+                mx.float32
+            )
+            norms, (factors, mistreated) = self.code.norms, self.code.decode(rows)
+        squares = [mx.array(0.0), *(squared_norm(s) for held in shards.values() for s in held)]
+        head = mx.stack([mx.stack(squares).sum(), mistreated.astype(mx.float32)])
+        report = mx.concatenate([head, factors, *(s.astype(mx.float32) for s in samples)])
+        reports = self.comm.table(report, "update")
+        resident, by_rank = reports[:, 0].sum(), reports[:, 2 : 2 + count]
+        factors = by_rank.mean(axis=0)
+        if count:
+            uneven = mx.abs(by_rank - factors) > 3 * RANK_SPREAD * mx.abs(factors)
+            finite = mx.isfinite(resident + mx.square(norms).sum())
+            self.status.flag(Fault.TREATMENT, finite & (mx.any(reports[:, 1]) | mx.any(uneven)))
+        if samples:
+            values = reports[:, 2 + count :]
+            apart = mx.abs(values - values[0]) > 1e-3 * mx.abs(values[0]) + 1e-12
+            self.status.flag(Fault.NOT_AVERAGED, mx.isfinite(resident) & mx.any(apart))
+        return factors, mx.sqrt(resident + mx.square(factors * norms).sum())
+
+    def _proxied_shards(self, factors: mx.array) -> dict[Bucket, Shards]:
+        if not self.plan.placeholders:
+            return {}
+        each: dict[Tensor, mx.array] = dict(zip(self.plan.placeholders, unstack(factors)))
+        true: dict[Bucket, Shards] = {}
+        for bucket in (bucket for bucket in self.plan.trainable if bucket.proxied):
+            true[bucket] = []
+            for piece, shard in zip(bucket.layout.pieces, self.store.shards(bucket, GRADIENT)):
+                shard = shard if shard.size else mx.zeros(piece.shard_size(self.comm.rank))
+                # Without this, `mx.compile` would keep the norm's float32 copy until now.
+                (shard,) = depends([shard], [each[piece.segments[0].tensor]])
+                scaled = piece.scale(shard, each, self.comm.rank)
+                true[bucket].append(scaled.astype(bucket.master_dtype))
+        return true

@@ -1,0 +1,209 @@
+"""The wrapped optimizer's state, sharded, and its arithmetic under each kind of rule."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_unflatten
+
+from ..compat.scheduling import depends, in_one_kernel, paced
+from ..errors import warn
+from ..layout.pieces import Layout, Tensor
+from ..layout.units import flatten, walk
+from ..plan.buckets import MASTER, Bucket
+from ..plan.rules import STATE_KEY, Rule, apply_single, inner_optimizers, state_of
+from ..state.store import Store
+
+Shards = list[mx.array]
+# Empty nodes between the updates of two pieces. More saves no more memory.
+_PACE = 32
+
+
+def _rule(bucket: Bucket) -> Rule:
+    assert bucket.rule is not None
+    return bucket.rule
+
+
+def _choose(apply: mx.array, new: mx.array, old: mx.array) -> mx.array:
+    return mx.where(apply, new.astype(old.dtype), old)
+
+
+class Moments:
+    def __init__(self, optimizer: Optimizer, store: Store) -> None:
+        self.store, self.comm = store, store.comm
+        self.optimizers = list(inner_optimizers(optimizer))
+        self._trees: dict[Optimizer, list[Bucket]] = {}
+        for bucket in store.plan.trainable:
+            if _rule(bucket).needs == "tree":
+                self._trees.setdefault(_rule(bucket).optimizer, []).append(bucket)
+        self._owners = self._share_out()
+        self._previous: Shards = []
+
+    def initialize(self, load: bool = True) -> None:
+        """All ranks: make the state, a bucket at a time. Without `load` it is not evaluated."""
+        for optimizer in self.optimizers:
+            if optimizer not in self._trees:
+                # An earlier `init` left whole-sized state here.
+                for key in {param.name.partition(".")[0] for param in self.store.plan.params}:
+                    if isinstance(optimizer.state.get(key), dict | list):
+                        del optimizer.state[key]
+                optimizer.init({})
+        for bucket in self.store.plan.trainable:
+            for arrays in self._initialize(bucket, load) if _rule(bucket).needs != "tree" else ():
+                self.comm.chain.evaluate(arrays if load else [])
+        for optimizer, buckets in self._trees.items():
+            warn(
+                f"{type(optimizer).__name__} works on all parameters at once, keeps values of its "
+                "own or draws random numbers, so every rank holds all its state. To have that "
+                "sharded, put its arithmetic in `apply_single`, and its values in `state`."
+            )
+            self.store.cluster.meet("making the optimizer's state")
+            optimizer.init(self._tree({b: self.store.shards(b, MASTER) for b in buckets}))
+            self.comm.chain.evaluate(optimizer.state if load else [])
+
+    def step(self, gradients: dict[Bucket, Shards], apply: mx.array, compiling: bool) -> None:
+        """Update every bucket. Where `apply` is false, all stays as it was."""
+        # Copies, because `+=` changes an array in place.
+        before = {
+            optimizer: {name: copy.copy(value) for name, _, _, value in state_places(optimizer)}
+            for optimizer in self.optimizers
+        }
+        for optimizer in self.optimizers:
+            if optimizer not in self._trees:
+                optimizer.apply_gradients({}, {})  # Advances the step and the schedules.
+        for bucket, shards in gradients.items():
+            if _rule(bucket).needs == "elements":
+                self.store.assign(
+                    bucket, MASTER, self._by_elements(bucket, shards, apply, compiling)
+                )
+            elif _rule(bucket).needs == "tensor":
+                self.store.assign(bucket, MASTER, self._by_tensor(bucket, shards, apply))
+        for optimizer, buckets in self._trees.items():
+            self._by_tree(optimizer, {bucket: gradients[bucket] for bucket in buckets}, apply)
+        self._previous = []
+        for optimizer, old in before.items():
+            for name, container, key, value in state_places(optimizer):
+                # State that an optimizer first makes in a skipped update starts from zero.
+                container[key] = mx.where(apply, value, old.get(name, mx.zeros_like(value)))
+
+    def _initialize(self, bucket: Bucket, load: bool) -> Iterator[Any]:
+        """Stores the first state, yielding arrays for the caller to evaluate as it goes."""
+        store, optimizer = self.store, _rule(bucket).optimizer
+        if _rule(bucket).needs == "elements":
+            for piece, master in enumerate(store.shards(bucket, MASTER)):
+                state = state_of(optimizer, master)
+                for kind in store.moments[bucket]:
+                    yield store.write(bucket, kind, piece, mx.contiguous(state[kind.name]))
+            return
+        if load:
+            store.cluster.meet("making the optimizer's state")
+        wholes = self._gather(bucket.layout, store.shards(bucket, MASTER))
+        yield self.comm.chain.tail
+        states = {
+            f"{param.name}/{key}": value
+            for param, whole in wholes.items()
+            for key, value in state_of(optimizer, whole).items()
+        }
+        for kind, layout in store.moments[bucket].items():
+            values = {tensor: states[tensor.name] for tensor in layout.tensors}
+            shards = layout.pack(values, layout.tensors[0].dtype, self.comm.rank)
+            yield store.assign(bucket, kind, list(map(mx.contiguous, shards)))
+
+    def _by_elements(
+        self, bucket: Bucket, gradients: Shards, apply: mx.array, compiling: bool
+    ) -> Shards:
+        store, kinds, masters = self.store, list(self.store.moments[bucket]), []
+        for piece, gradient in enumerate(gradients):
+            inputs = [store.read(bucket, kind, piece) for kind in (MASTER, *kinds)]
+            # One piece after another, so that old and new state never coexist in bulk.
+            master, *moments = depends(inputs, [self._turn(apply)])
+            old = {kind.name: moment for kind, moment in zip(kinds, moments)}
+            new, state = apply_single(_rule(bucket).optimizer, gradient, master, old)
+            moments = [_choose(apply, state[key], old[key]) for key in old]
+            for kind, moment in zip(kinds, moments):
+                store.write(bucket, kind, piece, moment)
+            # Compiled, one kernel makes all of these. Waiting for each would split it up again.
+            master = in_one_kernel(apply, master, moments) if compiling else master
+            masters.append(_choose(apply, new, master))
+            self._previous = [masters[-1], *([] if compiling else moments)]
+        return masters
+
+    def _turn(self, apply: mx.array) -> mx.array:
+        """A link that is ready once the previous piece is updated."""
+        return paced(depends([mx.array(0)], [apply, *self._previous])[0], _PACE)
+
+    def _by_tensor(self, bucket: Bucket, gradients: Shards, apply: mx.array) -> Shards:
+        """Each rank updates some of the tensors whole, and a reduce-scatter hands them out."""
+        store, kinds = self.store, list(self.store.moments[bucket])
+        held = {kind: store.shards(bucket, kind) for kind in (MASTER, *kinds)}
+        whole_gradients = self._gather(bucket.layout, gradients)
+        wholes = {
+            t: v for k in held for t, v in self._gather(store.layout(bucket, k), held[k]).items()
+        }
+        named = {tensor.name: tensor for tensor in wholes}
+        results: dict[Tensor, mx.array] = {}
+        for param in bucket.params:
+            if self._owners[param] == self.comm.rank:
+                own = {k.name: named[n] for k in kinds if (n := f"{param.name}/{k.name}") in named}
+                old = {key: wholes[tensor] for key, tensor in own.items()}
+                results[param], state = apply_single(
+                    _rule(bucket).optimizer, whole_gradients[param], wholes[param], old
+                )
+                results |= {tensor: state[key] for key, tensor in own.items()}
+        # All ranks compute before any waits for another's result.
+        self.comm.chain.follow([apply, *results.values()])
+        for kind, shards in held.items():
+            for index, (piece, shard) in enumerate(zip(store.layout(bucket, kind).pieces, shards)):
+                new = self.comm.reduce_scatter(piece.pack(results, shard.dtype), bucket.label)
+                shards[index] = _choose(apply, new, shard)
+            self.comm.chain.follow(shards)
+        for kind in kinds:
+            store.assign(bucket, kind, held[kind])
+        return held[MASTER]
+
+    def _by_tree(
+        self, optimizer: Optimizer, gradients: dict[Bucket, Shards], apply: mx.array
+    ) -> None:
+        masters = {bucket: self.store.shards(bucket, MASTER) for bucket in gradients}
+        # State kept outside `optimizer.state` cannot be put back, so it must never see a NaN.
+        gradients = {b: [mx.where(apply, s, 0) for s in held] for b, held in gradients.items()}
+        ours = optimizer.state.pop(STATE_KEY, None)
+        try:
+            new = flatten(optimizer.apply_gradients(self._tree(gradients), self._tree(masters)))
+        finally:
+            if ours is not None:
+                optimizer.state[STATE_KEY] = ours
+        for bucket, old in masters.items():
+            wholes: dict[Tensor, mx.array] = {param: new[param.name] for param in bucket.params}
+            shards = bucket.layout.pack(wholes, bucket.master_dtype, self.comm.rank)
+            self.store.assign(bucket, MASTER, [_choose(apply, a, b) for a, b in zip(shards, old)])
+
+    def _gather(self, layout: Layout, shards: Shards) -> dict[Tensor, mx.array]:
+        return layout.unpack([self.comm.gather(shard, layout.tensors[0].name) for shard in shards])
+
+    def _tree(self, shards: dict[Bucket, Shards]) -> Any:
+        wholes = {t: v for b, s in shards.items() for t, v in self._gather(b.layout, s).items()}
+        return tree_unflatten([(p.name, wholes[p]) for p in self.store.plan.params if p in wholes])
+
+    def _share_out(self) -> dict[Tensor, int]:
+        """Who updates each whole tensor: within a bucket, the largest go to the least loaded."""
+        owners: dict[Tensor, int] = {}
+        overall = [0] * self.comm.size
+        for bucket in (b for b in self.store.plan.trainable if _rule(b).needs == "tensor"):
+            loads = [0] * self.comm.size
+            for param in sorted(bucket.params, key=lambda param: -param.size):
+                owners[param] = owner = min(zip(loads, overall, range(len(loads))))[2]
+                loads[owner] += param.size
+                overall[owner] += param.size
+        return owners
+
+
+def state_places(optimizer: Optimizer) -> list[tuple[str, Any, Any, mx.array]]:
+    """(name, container, key, array) for the state that an optimizer still holds itself."""
+    return [
+        place
+        for place in walk(optimizer.state)
+        if isinstance(place[3], mx.array) and not place[0].startswith(STATE_KEY)
+    ]

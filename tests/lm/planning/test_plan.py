@@ -1,0 +1,198 @@
+"""The command `sharded_lm.plan`, and the planner behind `--zero-stage auto`."""
+
+import json
+import shutil
+import struct
+from types import SimpleNamespace
+
+import huggingface_hub
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+from mlx_lm.models import llama
+
+from examples.benchmarks import plan_accuracy as accuracy
+from sharded_lm import plan
+from sharded_lm.planning.planner import MARGIN, Planner
+from tests.support.tiny_model import CONFIG, DATA, write_model
+
+FULL = "--fine-tune-type full --num-layers -1"
+SMALL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8}
+
+
+def write_headers(folder, dtype="F32", **config):
+    """A model with no weights in its file, and the number of its parameters."""
+    config = CONFIG | config
+    tensors = tree_flatten(llama.Model(llama.ModelArgs.from_dict(config)).parameters())
+    header = json.dumps(
+        {name: {"dtype": dtype, "shape": t.shape, "data_offsets": [0, 0]} for name, t in tensors}
+    ).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    (folder / "config.json").write_text(json.dumps(config))
+    return sum(tensor.size for _, tensor in tensors)
+
+
+def options(model, more=""):
+    return plan.parse(["--model", str(model), *more.split()])
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    write_headers(folder, **SMALL)
+    return folder
+
+
+def test_a_70b_model_is_planned_from_its_headers_with_no_memory(tmp_path, capsys):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    count = write_headers(tmp_path, "BF16", **sizes, **heads, vocab_size=128256)
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    plan.main(["--model", str(tmp_path), "--ranks", "4", "--memory", "96GB", "--json"])
+    assert mx.get_peak_memory() - before < 50e6
+    result = json.loads(capsys.readouterr().out)
+    stages = result["stages"]
+    assert stages["0"]["weights_bytes"] == pytest.approx(2 * count, rel=0.01)
+    assert stages["3"]["weights_bytes"] == pytest.approx(2 * count / 4, rel=0.01)
+    assert stages["3"]["activations_bytes"] > 2 * 2047 * 128256
+    assert [stage["fits"] for stage in stages.values()] == [False, False, False, True]
+    assert result["advice"]["zero_stage"] == 3
+    assert result["advice"]["bytes_sent"] < stages["3"]["bytes_sent"]
+
+
+def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
+    plan.main(["--model", str(write_model(tmp_path)), "--data", str(DATA), *FULL.split()])
+    text = capsys.readouterr().out
+    assert "2 x 33 tokens" in text
+    for label in ("masters", "optimizer state", "gathered units", "activations", "Thunderbolt"):
+        assert label in text
+    assert "--zero-stage 2 --batch-size 4" in text
+
+
+def test_a_hub_model_needs_only_its_small_files_and_headers(tmp_path, monkeypatch):
+    local = write_model(tmp_path / "local", quantization={"group_size": 32, "bits": 4})
+    cache = shutil.copytree(local, tmp_path / "cache", ignore=lambda *_: ["model.safetensors"])
+    names = {mx.float32: "F32", mx.uint32: "U32"}
+    tensors = {
+        name: SimpleNamespace(dtype=names[tensor.dtype], shape=list(tensor.shape))
+        for name, tensor in mx.load(str(local / "model.safetensors")).items()
+    }
+
+    def download(repository, allow_patterns, **_):
+        assert not any("safetensors" in pattern for pattern in allow_patterns)
+        return cache
+
+    metadata = SimpleNamespace(files_metadata={"model": SimpleNamespace(tensors=tensors)})
+    monkeypatch.setattr(utils, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda _: metadata)
+    both = [options(model, "--num-layers 2 --max-seq-length 64") for model in ("owner/name", local)]
+    assert len({Planner(args, 0).peak(args, 3) for args in both}) == 1
+
+
+@pytest.mark.parametrize("more", ["", "--grad-checkpoint --grad-accumulation-steps 2"])
+@pytest.mark.parametrize("stage", [1, 3])
+def test_skipping_like_blocks_changes_the_peak_little(tmp_path, stage, more):
+    write_headers(tmp_path, **SMALL | {"num_hidden_layers": 20})
+    args = options(tmp_path, f"{FULL} --max-seq-length 256 {more}")
+    planner = Planner(args, 0)
+    quick, whole = planner.peak(args, stage), planner.peak(args, stage, skip_blocks=False)
+    assert quick.total == pytest.approx(whole.total, rel=0.05)
+    assert quick.activations == pytest.approx(whole.activations, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "more"),
+    [
+        ("F32", f"{FULL} --optimizer muon"),
+        ("BF16", f"{FULL} --optimizer adafactor --max-grad-norm 1 --reduce-dtype fp32"),
+        ("F16", f"{FULL} --ranks 1"),
+        ("F32", f"{FULL} --compute-dtype bf16 --units model.layers.*.mlp"),
+        ("BF16", "--fine-tune-type dora --num-layers 2 --ranks 32"),
+    ],
+)
+def test_any_options_are_planned_without_evaluating(dtype, more, tmp_path):
+    count = write_headers(tmp_path, dtype, **SMALL | {"num_hidden_layers": 5})
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.disable_compile()
+    result = plan.report(options(tmp_path, f"--max-seq-length 32 {more}"))
+    assert mx.get_peak_memory() - before < count / 4
+    for stage in result["stages"].values():
+        assert stage["peak_bytes"] > stage["weights_bytes"] + stage["activations_bytes"]
+
+
+def test_advice_gets_leaner_as_memory_shrinks(small):
+    args = options(small, f"{FULL} --batch-size 8 --max-seq-length 128 --grad-accumulation-steps 3")
+    planner, found = Planner(args, 0), []
+    for planner.budget in (1e9, 140e6, 100e6, 60e6):
+        settings, choice = planner.advise(args)
+        assert planner.peak(settings, choice.stage).total * MARGIN <= planner.budget
+        found.append((settings.grad_checkpoint, settings.batch_size // settings.ranks))
+        assert settings.ranks > 2 or settings.batch_size * settings.grad_accumulation_steps == 24
+    assert found[0] == (False, 4)
+    assert found[1][0] and found[2][1] < found[1][1]
+    assert settings.ranks > 2
+    planner.budget = 1e6
+    assert planner.advise(args) is None
+
+
+def test_advice_drops_the_masters_before_it_adds_machines(tmp_path):
+    write_headers(tmp_path, "BF16", **SMALL)
+    args = options(tmp_path, f"{FULL} --batch-size 2 --max-seq-length 32")
+    settings, _ = Planner(args, 45e6).advise(args)
+    assert (settings.master_dtype, settings.ranks) == ("model", 2)
+
+
+def test_auto_takes_the_least_traffic_that_fits(small):
+    args = options(small, f"{FULL} --ranks 4 --max-seq-length 32 --grad-accumulation-steps 4")
+    planner, choices = Planner(args, 0), []
+    peaks = [planner.peak(args, stage).total * MARGIN + 1 for stage in (1, 2, 3)]
+    for planner.budget in (*peaks[:2], (peaks[1] + peaks[2]) / 2, peaks[2], peaks[2] - 2):
+        choices.append(planner.choose(args, planner.stages(args)))
+    assert choices.pop() is None
+    assert [choice.stage for choice in choices] == [1, 2, 3, 3]
+    assert choices[2].kept_units > choices[3].kept_units == 0
+    assert [c.bytes_sent for c in choices] == sorted({c.bytes_sent for c in choices})
+
+
+@pytest.mark.parametrize(
+    ("damage", "more", "expected"),
+    [
+        (lambda file: file.write_bytes(b"no"), "", "cannot read its header"),
+        (lambda file: file.write_text("version https://git-lfs"), "", "cannot read its header"),
+        (lambda file: file.unlink(), "", "lacks model*.safetensors"),
+        (lambda file: None, "--ranks 0", "--ranks: expected a whole number"),
+        (lambda file: None, "--memory lots", "such as 24GB"),
+        (lambda file: None, "--num-layers 9", "only has 3 layers"),
+    ],
+)
+def test_bad_input_is_one_line(damage, more, expected, tmp_path):
+    write_headers(tmp_path)
+    damage(tmp_path / "model.safetensors")
+    with pytest.raises(SystemExit) as caught:
+        plan.main(["--model", str(tmp_path), *more.split()])
+    assert expected in caught.value.code
+    assert "\n" not in caught.value.code
+
+
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
+@pytest.mark.parametrize(
+    "run",
+    [
+        accuracy.Run("dense", "full", False, 32, 8, stage=1, accumulation=2),
+        pytest.param(accuracy.Run("MoE", "full", True, 32, 2), marks=pytest.mark.slow),
+    ],
+    ids=["dense-rehearsed", "moe-real"],
+)
+def test_planned_peak_is_within_a_tenth_of_the_measured_one(run, tmp_path):
+    flags = accuracy.prepare(run, tmp_path)
+    measured = accuracy.measured(run.ranks, flags, tmp_path)
+    assert accuracy.planned(run, flags) == pytest.approx(measured, rel=accuracy.TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_published_tables_hold():
+    assert not accuracy.main([])

@@ -1,0 +1,96 @@
+"""The doctor passes a sound cluster, and fails any other with a reason."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sharded_optim import doctor
+from sharded_optim.distributed import selftest
+from sharded_optim.distributed.collectives import Collectives
+from sharded_optim.testing import run_ranks
+from tests.distributed.common import NEEDS_MPI, NO_KERNELS, mlx_launch, this_rank
+from tests.distributed.test_selftest import floats, one_element, spoil
+from tests.support import cluster
+
+COMMAND = [sys.executable, "-m", "sharded_optim.doctor"]
+
+
+def assert_report(report, backend, ranks):
+    assert f"{backend}, {ranks} ranks" in report
+    starts = [f"rank {rank}" for rank in range(ranks)] + ["self-test", "latency", "bandwidth"]
+    for start in [*starts, "stage 1    ok", "stage 2    ok", "stage 3    ok"]:
+        assert f"\n{start}" in report
+    assert report.rstrip().endswith("all checks passed")
+
+
+def test_a_sound_ring_passes_under_mlx_launch(tmp_path):
+    # mlx.launch exits with 0 whatever its ranks do.
+    script = '"$@"; echo $? >status$MLX_RANK'
+    command = [*mlx_launch(2), "--", "/bin/sh", "-c", script, "sh", *COMMAND]
+    done = subprocess.run(
+        command, cwd=tmp_path, input="", capture_output=True, text=True, timeout=300
+    )
+    assert_report(done.stdout, "ring", 2)
+    assert [(tmp_path / f"status{rank}").read_text() for rank in range(2)] == ["0\n", "0\n"]
+
+
+@NEEDS_MPI
+def test_a_sound_mpi_cluster_passes(tmp_path):
+    first, *others = cluster.succeed(3, COMMAND, tmp_path, backend="mpi", env=NO_KERNELS)
+    assert_report(first.output, "mpi", 3)
+    assert [other.output for other in others] == ["", ""]
+
+
+def test_one_rank_passes_with_a_hint_and_without_mlx_lm():
+    code = "import sys, sharded_optim.doctor as d; d.main([]); assert 'mlx_lm' not in sys.modules"
+    env = os.environ | NO_KERNELS
+    report = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=120)
+    assert "1 rank: start this with mlx.launch" in report
+
+
+def test_a_lone_rank_under_a_launcher_fails(tmp_path):
+    (outcome,) = cluster.outcomes(1, COMMAND, tmp_path, env={"MLX_WORLD_SIZE": "2"})
+    assert outcome.status == 1
+    assert outcome.output.startswith("sharded_optim.doctor: FAILED: The launcher started")
+
+
+def statuses(prepare=lambda group: None):
+    def play(group):
+        prepare(group)
+        with pytest.raises(SystemExit) as stop:
+            doctor.main([])
+        return stop.value.code
+
+    return run_ranks(2, play)
+
+
+# Each fake rank's `catch_warnings` restores the filters out of turn.
+@pytest.mark.filterwarnings("default")
+class TestFailures:
+    def test_a_corrupt_link_fails(self, capsys):
+        assert statuses(lambda group: spoil(group, "all_gather", one_element, floats)) == [1, 1]
+        assert "FAILED: The ring backend failed the self-test" in capsys.readouterr().err
+
+    def test_different_versions_fail_after_they_are_listed(self, capsys, monkeypatch):
+        monkeypatch.setattr(doctor, "versions", lambda: {"MLX": f"0.4{this_rank()}"})
+        assert statuses() == [1, 1]
+        report, errors = capsys.readouterr()
+        assert "MLX 0.40" in report and "MLX 0.41" in report
+        assert "differ in the version of MLX" in errors
+
+    def test_a_stage_that_trains_differently_fails(self, capsys, monkeypatch):
+        real = Collectives.reduce_scatter
+        monkeypatch.setattr(selftest, "check_collectives", lambda cluster: None)
+        monkeypatch.setattr(Collectives, "reduce_scatter", lambda *args: real(*args) * 1.01)
+        assert statuses() == [1, 1]
+        report, errors = capsys.readouterr()
+        assert "differs from the plain optimizer" in errors and "passed" not in report
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "nan", "soon"])
+def test_a_bad_timeout_is_refused(value, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        doctor.main([f"--timeout={value}"])
+    assert "--timeout" in capsys.readouterr().err
