@@ -75,6 +75,7 @@ class Handle:
     def whole_weights(self) -> Iterator[dict[str, mx.array]]:
         """All ranks: the sharded trainable weights by name, a bucket at a time."""
         self._sharding.settle("the trainer's save")
+        self.cluster.comm.transport.before_save()
         for bucket in (bucket for bucket in self._sharding.plan.trainable if bucket.proxied):
             wholes = fetch(self._sharding.store, bucket)
             yield {name: wholes[p] for p in bucket.params for name in p.names}

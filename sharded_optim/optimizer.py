@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -193,6 +194,14 @@ class ShardedOptimizer(Optimizer):
         extra = self._sharding.checkpoints.load(Path(folder))
         self.discard_gradients()
         return extra
+
+
+# So that `help()` and editors show each option as a keyword, with its default.
+*_named, _ = inspect.signature(ShardedOptimizer.__init__).parameters.values()
+_named += [
+    _named[-1].replace(name=k, default=o.default, annotation=Any) for k, o in OPTIONS.items()
+]
+vars(ShardedOptimizer.__init__)["__signature__"] = inspect.Signature(_named)
 
 
 def _check_types(optimizer: Any, model: Any) -> None:

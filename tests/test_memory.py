@@ -237,3 +237,13 @@ def test_the_command_peaks_in_a_step_and_not_in_loading_or_saving(kind, tmp_path
     # Only the second stretch holds nothing but a step.
     print(f"the whole command over a step: {max(peaks) / peaks[1]:.3f}")
     assert max(peaks) <= 1.05 * peaks[1]
+
+
+def test_a_checkpoint_loads_a_piece_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("sharded_optim.layout.pieces.PIECE_ELEMENTS", 2**16)
+    optimizer = wrap(optim.SGD(0.1), nn.Linear(1024, 1024), 3)
+    optimizer.save_checkpoint(tmp_path)
+    before = active()
+    mx.reset_peak_memory()
+    optimizer.load_checkpoint(tmp_path)
+    assert mx.get_peak_memory() - before < 4 * 1024**2 / 4

@@ -11,6 +11,7 @@ import sys
 
 import mlx.core as mx
 import mlx.optimizers as optim
+import numpy as np
 import pytest
 
 from sharded_lm import plan
@@ -97,3 +98,9 @@ def test_command_runs_as_a_script_and_as_a_module(command, flags, capsys, monkey
         with pytest.raises(SystemExit, match="0"):
             start()
         assert set(flags) <= set(capsys.readouterr().out.split())
+
+
+def test_the_keywords_show_in_the_signature_and_take_any_string_type():
+    parameters = inspect.signature(ShardedOptimizer).parameters
+    assert (parameters["stage"].default, parameters["timeout"].default) == (3, 600)
+    assert ShardedOptimizer(optim.SGD(0.5), Net(), stage=np.str_("auto")).stage == 1

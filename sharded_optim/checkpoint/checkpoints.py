@@ -39,7 +39,7 @@ class _Part:
     """Tensors that share a layout, and how this rank takes in new shards of them."""
 
     entries: list[Entry]
-    take: Callable[[list[mx.array]], Any]  # Returns the arrays that are then to be evaluated.
+    take: Callable[[Iterator[mx.array]], Any]  # Returns the arrays that are then to be evaluated.
 
 
 class Checkpoints:
@@ -96,7 +96,9 @@ class Checkpoints:
         _check_tensors(path, header, header_of(_entries(parts)))
         for _ in track("load", range(len(parts))):
             # A part may hold the array that it replaces, so each is dropped once it is loaded.
-            self._load_part(parts.pop(0), path, header)
+            part = parts.pop(0)
+            stored = part.take(self._read_shards(part.entries, path, header))
+            self.comm.chain.evaluate(stored, self.comm.chain.tail)
         self.status.reported = self.status.state["skipped"].item()
         return fields["extra"]
 
@@ -126,7 +128,15 @@ class Checkpoints:
         layout, read = self.store.layout(bucket, kind), partial(self.store.read, bucket, kind)
         dtype = bucket.master_dtype if kind == MASTER else layout.tensors[0].dtype
         entries = [Entry(f"{prefix}/{t.name}", t, dtype, layout, read) for t in layout.tensors]
-        return _Part(entries, partial(self.store.assign, bucket, kind))
+
+        def take(shards: Iterator[mx.array]) -> Any:
+            if not self.store.holds(bucket, kind):
+                return self.store.regather(bucket, list(shards))
+            for piece, shard in enumerate(shards):
+                mx.eval(self.store.write(bucket, kind, piece, shard))
+            return kind == MASTER and self.store.regather(bucket, self.store.shards(bucket, kind))
+
+        return _Part(entries, take)
 
     def _unsharded_state(self) -> Iterator[_Part]:
         params = {param.name for param in self.store.plan.params}
@@ -196,19 +206,22 @@ class Checkpoints:
         for offset in track("check", range(0, expected["bytes"], _READ_BYTES)):
             self._on_rank_zero(partial(check, offset))
 
-    def _load_part(self, part: _Part, path: Path, header: dict[str, Any]) -> None:
-        layout, dtype, shards = part.entries[0].layout, part.entries[0].dtype, []
-        starts = {entry.tensor: header[entry.name]["start"] for entry in part.entries}
+    def _read_shards(
+        self, entries: list[Entry], path: Path, header: dict[str, Any]
+    ) -> Iterator[mx.array]:
+        layout, dtype = entries[0].layout, entries[0].dtype
+        starts = {entry.tensor: header[entry.name]["start"] for entry in entries}
         for piece in layout.pieces:
             flat = mx.zeros(piece.size * dtype.size, mx.uint8)
             with self.cluster.together(_LOADING):
                 if self.cluster.rank == 0:
                     flat = _read_piece(path, piece, starts, dtype.size)
-            flat = self.comm.broadcast(flat).view(dtype)
-            rank = self.cluster.rank % layout.partition.ranks
-            shards.append(flat := mx.contiguous(layout.partition.shard(flat, rank)))
-            mx.eval(flat)
-        self.comm.chain.evaluate(part.take(shards), self.comm.chain.tail)
+            flat, rank = (
+                self.comm.broadcast(flat).view(dtype),
+                self.comm.rank % layout.partition.ranks,
+            )
+            mx.eval(flat := mx.contiguous(layout.partition.shard(flat, rank)))
+            yield flat
 
 
 def _entries(parts: Sequence[_Part]) -> list[Entry]:
@@ -220,8 +233,8 @@ def _whole(name: str, value: mx.array, put: Callable[[mx.array], None]) -> _Part
     tensor = Tensor(name, tuple(value.shape), value.dtype)
     layout = Layout([tensor], Partition(1))
 
-    def take(shards: list[mx.array]) -> mx.array:
-        put(new := layout.unpack(shards)[tensor])
+    def take(shards: Iterator[mx.array]) -> mx.array:
+        put(new := layout.unpack(list(shards))[tensor])
         return new
 
     read = layout.pack({tensor: value}, tensor.dtype).__getitem__

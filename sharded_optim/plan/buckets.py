@@ -101,6 +101,7 @@ class Bucket:
             param.write(wholes[param])
 
     def encoding(self, kind: Kind) -> Encoding:
+        """How the masters, or one of the moments, are stored."""
         return Encoding()
 
     def moments(self, partition: Partition) -> dict[Kind, Layout]:

@@ -42,12 +42,14 @@ class Option:
     def accepts(self, value: Any) -> bool:
         if (value is None and self.default is None) or self.values is Values.PATTERN:
             return True  # Patterns are checked against the model.
+        if self.values is Values.SWITCH or isinstance(value, bool):
+            return self.values is Values.SWITCH and isinstance(value, bool)
         if isinstance(self.values, tuple):
-            kind = (
-                Integral if type(value) is not bool and isinstance(value, Integral) else type(value)
-            )
+            kind = next((k for k in (Integral, str) if isinstance(value, k)), type(value))
             return any(isinstance(choice, kind) and choice == value for choice in self.values)
-        return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+        if self.values is Values.COUNT:
+            return isinstance(value, Integral) and int(value) >= 0
+        return isinstance(value, Real) and float(value) > 0
 
 
 class Options(TypedDict, total=False):

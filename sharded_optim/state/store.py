@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..distributed.cluster import Cluster
+from ..layout.encodings import Encoding
 from ..layout.pieces import Layout
 from ..layout.units import Param
 from ..plan.buckets import GRADIENT, KEPT, MASTER, Bucket, Kind, Plan
@@ -54,7 +55,7 @@ class Store:
         """A master includes any change that was made to real weights in the model."""
         codes = self._codes[bucket, kind][piece] if self.holds(bucket, kind) else []
         if kind != MASTER or (bucket.proxied and not self.whole):
-            return bucket.encoding(kind).decode(codes)
+            return self._encoding(bucket, kind).decode(codes)
         current = bucket.layout.pieces[piece].pack(bucket.weights(), bucket.dtype, self.comm.rank)
         if not codes or bucket.master_dtype == bucket.dtype:
             return current.astype(bucket.master_dtype)
@@ -63,7 +64,7 @@ class Store:
 
     def write(self, bucket: Bucket, kind: Kind, piece: int, values: mx.array) -> list[mx.array]:
         """Returns what is now stored, unevaluated."""
-        codes = bucket.encoding(kind).encode(values)
+        codes = self._encoding(bucket, kind).encode(values)
         self._codes[bucket, kind][piece][:] = codes
         return codes
 
@@ -71,16 +72,19 @@ class Store:
         return [self.read(bucket, kind, i) for i in range(len(self.layout(bucket, kind).pieces))]
 
     def assign(self, bucket: Bucket, kind: Kind, shards: Sequence[mx.array]) -> list[Any]:
-        """Write every piece. New masters also replace whatever this rank holds whole."""
+        """Write every piece. New masters are also gathered, where weights are held whole."""
         held = shards if self.holds(bucket, kind) else ()
         stored: list[Any] = [self.write(bucket, kind, *piece) for piece in enumerate(held)]
-        if kind == MASTER and not bucket.transient:
-            flats = [self.comm.gather(s, bucket.label, bucket.compute_dtype) for s in shards]
-            if bucket.kept:
-                return stored + self.assign(bucket, KEPT, flats)
-            bucket.put(wholes := bucket.layout.unpack(flats))
-            stored += wholes.values()
-        return stored
+        return stored + self.regather(bucket, shards) if kind == MASTER else stored
+
+    def regather(self, bucket: Bucket, masters: Sequence[mx.array]) -> list[Any]:
+        if bucket.transient:
+            return []
+        flats = [self.comm.gather(shard, bucket.label, bucket.compute_dtype) for shard in masters]
+        if bucket.kept:
+            return self.assign(bucket, KEPT, flats)
+        bucket.put(wholes := bucket.layout.unpack(flats))
+        return list(wholes.values())
 
     def clear(self, bucket: Bucket, kind: Kind) -> None:
         for codes in self._codes.get((bucket, kind), ()):
@@ -93,3 +97,6 @@ class Store:
     def free(self) -> None:
         for bucket, kind in self._codes:
             self.clear(bucket, kind)
+
+    def _encoding(self, bucket: Bucket, kind: Kind) -> Encoding:
+        return Encoding() if kind in (GRADIENT, KEPT) else bucket.encoding(kind)

@@ -5,7 +5,7 @@ import mlx.optimizers as optim
 import pytest
 
 from sharded_optim.layout.encodings import Encoding
-from sharded_optim.plan.buckets import GRADIENT, Bucket
+from sharded_optim.plan.buckets import Bucket
 from sharded_optim.testing import run_ranks
 from tests.support.checkpoints import Session, contents
 
@@ -29,8 +29,6 @@ def test_an_encoding_is_all_that_a_new_form_of_state_needs(stage, kind, tmp_path
         resumed.train(2).optimizer.save_checkpoint(folder)
 
     run_ranks(2, lambda _: run(tmp_path / "plain"))
-    monkeypatch.setattr(
-        Bucket, "encoding", lambda _, k: Encoding() if k == GRADIENT else Scrambled()
-    )
+    monkeypatch.setattr(Bucket, "encoding", lambda *_: Scrambled())
     run_ranks(2, lambda _: run(tmp_path / "scrambled"))
     assert contents(tmp_path / "scrambled") == contents(tmp_path / "plain")

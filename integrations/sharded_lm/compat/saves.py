@@ -122,12 +122,13 @@ def attach(optimizer: ShardedOptimizer, frame: FrameType) -> None:
         return
     if "state" in frame.f_locals:
         return  # A later read by a trainer that is under way.
-    if not {"args", "optimizer"} <= frame.f_locals.keys() or not asks_when_to_save(frame.f_code):
-        raise RuntimeError(
-            f"This release of {name} saves in a way that we do not know. {HOW_TO_SAVE}"
-        )
-    args = frame.f_locals["args"]
+    args: Any = frame.f_locals.get("args")
     if handle.has_placeholders:
+        if not (args and "optimizer" in frame.f_locals and asks_when_to_save(frame.f_code)):
+            raise RuntimeError(
+                f"This release of {name} saves in a way that we do not know. Upgrade "
+                "sharded-optim, or use stage=1."
+            )
         _refuse_options(name, args)
     # The trainer starts with no gradients, whatever an earlier one left half accumulated.
     optimizer.discard_gradients()

@@ -35,7 +35,7 @@ class Outline:
                 files = list(hub.get_safetensors_metadata(args.model).files_metadata.values())
         except hub.errors.NotASafetensorsRepoError:
             files = []
-        except hub.errors.SafetensorsParsingError as error:
+        except (hub.errors.SafetensorsParsingError, AttributeError, TypeError) as error:
             raise InputError(
                 f"{args.model}: cannot read its header ({error}); download it again"
             ) from None

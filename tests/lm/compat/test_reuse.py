@@ -12,7 +12,7 @@ from tests.support.models import Net
 
 
 def test_a_helper_that_mlx_lm_no_longer_calls_is_not_replaced_in_vain():
-    with pytest.raises(ValueError, match="train_model no longer uses `fit`. Upgrade"):
+    with pytest.raises(ValueError, match=r"train_model no longer uses `fit`\. Upgrade"):
         rebound(lora.train_model, fit=print)
 
 
