@@ -28,6 +28,7 @@ from .plan.memory import fit, footprint, machine_memory, size_text
 from .plan.options import OPTIONS, Options, check_options, with_defaults
 from .plan.rules import STATE_KEY, check_optimizer, inner_optimizers
 from .sharding import Sharding, check_unwrapped
+from .state.placeholders import renew_placeholders
 
 _WRAPPING = "wrapping the optimizer"
 
@@ -78,9 +79,6 @@ class ShardedOptimizer(Optimizer):
         _remark(plan, cluster.rank, budget if options["stage"] == "auto" else None)
         self._sharding.start()
         self._optimizer = optimizer
-        # The wrapped optimizer's own dict where it has one, so its entries stay where they were.
-        self._state: dict[str, Any] = optimizer.state
-        self._state[STATE_KEY] = self._sharding.state
 
     def __getattr__(self, name: str) -> Any:
         """Settings such as `weight_decay` are the wrapped optimizer's."""
@@ -102,19 +100,20 @@ class ShardedOptimizer(Optimizer):
     @property
     def state(self) -> dict[str, Any]:
         """This rank's part of the state, for `mx.compile` and `mx.eval`."""
-        if not tracing() and not self._sharding.store.whole:
-            self._sharding.check_model()
+        sharding = self._sharding
+        if not tracing() and not sharding.store.whole:
+            sharding.check_model()
+            sharding.follow_state()
+            if not sharding.proxies:
+                sharding.model.pop(STATE_KEY, None)  # Left by a step that did not capture this.
             for hook in _trainer_hooks():
                 hook(self, sys._getframe(1))
-        return self._state
+        return sharding.state
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
-        if state is not self._state:
-            raise ValueError(
-                "A sharded optimizer's state cannot be replaced. Use save_checkpoint and "
-                "load_checkpoint."
-            )
+        if state is not self._sharding.state:
+            self._sharding.replace_state(state)
 
     @property
     def step(self) -> mx.array:
@@ -153,22 +152,18 @@ class ShardedOptimizer(Optimizer):
             raise ValueError(
                 "update() was given another model than the one that was wrapped. Pass that one."
             )
-        self._sharding.check_usable("An update")
-        self._sharding.check_model()
         self._sharding.update(gradients)
 
     def apply_gradients(self, gradients: dict[str, Any], parameters: Any) -> dict[str, Any]:
         """Update the wrapped model, and return its trainable parameters for `model.update`."""
-        self._sharding.check_usable("An update")
-        if parameters is not self._sharding.model:
-            self._sharding.adopt(parameters)
-        self.update(self._sharding.model, gradients)
-        updated: dict[str, Any] = Module.trainable_parameters(self._sharding.model)
+        model = self._sharding.model
+        self._sharding.update(gradients, None if parameters is model else parameters)
+        updated: dict[str, Any] = model.trainable_parameters()
         return updated
 
     def discard_gradients(self) -> None:
         """All ranks: forget the backward passes since the last update."""
-        self._sharding.update.discard()
+        self._sharding.discard_gradients()
 
     def gathered(self) -> contextlib.AbstractContextManager[None]:
         """All ranks: inside this block the model is plain and whole. Changed weights are kept."""
@@ -185,14 +180,15 @@ class ShardedOptimizer(Optimizer):
 
     def save_checkpoint(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
         """All ranks: save the state as of the last update, and rank 0's JSON `extra`, on rank 0."""
-        self._sharding.settle("save_checkpoint", gathered_too=True)
+        self._sharding.settle("save_checkpoint()", gathered_too=True)
         self._sharding.checkpoints.save(Path(folder).absolute(), extra)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> Any:
         """All ranks: load rank 0's checkpoint, from any ranks and stage. Returns its `extra`."""
-        self._sharding.settle("load_checkpoint")
+        self._sharding.settle("load_checkpoint()")
         extra = self._sharding.checkpoints.load(Path(folder))
         self.discard_gradients()
+        renew_placeholders(self._sharding.plan.placeholders, mx.array(0))
         return extra
 
 

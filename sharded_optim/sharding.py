@@ -5,6 +5,7 @@ import enum
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,32 @@ from mlx.optimizers import Optimizer
 
 from .checkpoint import tensorfile
 from .checkpoint.checkpoints import Checkpoints
-from .compat.transforms import tracing
+from .compat.transforms import Unmapped, from_compile, listening_tuple, tracing
 from .distributed.cluster import Cluster
+from .errors import ClusterError
 from .gather.engine import Engine
 from .gather.proxies import Proxies
-from .layout.structure import Structure
-from .layout.units import flatten, modules_of, walk
-from .plan.buckets import Plan
+from .gather.rebinding import check_rebinding
+from .layout.structure import Structure, changes_since
+from .layout.units import Param, flatten, modules_of
+from .plan.buckets import MASTER, Plan
+from .plan.memory import fit
 from .plan.options import Options
-from .plan.rules import STATE_KEY
+from .plan.rules import STATE_KEY, inner_states
 from .state.loading import absorb, restore
-from .state.placeholders import NormCode
+from .state.placeholders import NormCode, placeholder_shape
 from .state.status import Status
 from .state.store import Store
 from .state.sync import StepSync
 from .update.gradients import Update
 from .update.moments import Moments
+from .update.plain_state import PlainState
 
 # Who has wrapped each module, by its id. Stage 1 must leave no mark on the model itself.
 _owners: "weakref.WeakValueDictionary[int, Sharding]" = weakref.WeakValueDictionary()
+
+
+_LEAVING = "the end of gathered()"
 
 
 def check_unwrapped(model: Module) -> None:
@@ -44,7 +52,8 @@ def check_unwrapped(model: Module) -> None:
     if wrapped():
         raise ValueError(
             "This model, or a part of it, is already wrapped by a ShardedOptimizer. Keep using "
-            "that one, or call its unshard() first."
+            "that one, or call its unshard() first. For two optimizers, wrap one "
+            "mlx.optimizers.MultiOptimizer."
         )
 
 
@@ -60,63 +69,88 @@ class Sharding:
     def __init__(
         self, optimizer: Optimizer, model: Module, plan: Plan, cluster: Cluster, options: Options
     ) -> None:
-        self.optimizer, self.model, self.plan, self.cluster = optimizer, model, plan, cluster
-        self.store = store = Store(plan, cluster)
+        self.optimizer, self.model, self.cluster, self._options = optimizer, model, cluster, options
         self.status = Status(plan.float16 and plan.stage > 1, cluster.comm.transport)
         self.sync = StepSync(cluster, self.status)
-        code = NormCode(cluster.rank, cluster.size)
-        self.moments = Moments(optimizer, store)
-        self.update = Update(store, self.moments, code, self.sync, options["max_grad_norm"])
-        self.checkpoints = Checkpoints(store, self.moments, self.status)
-        # What a forward or backward pass touches. `sync` is last, so that the rest is already
-        # in place when `mx.compile` rebuilds its tuple.
-        shared = {"store": store.state(moments=False), "norms": code.state}
-        shared |= {"status": self.status.state, "sync": self.sync.state}
-        self.state: dict[str, Any] = {"moments": store.state(moments=True), "model": shared}
-        self.proxies = None
-        if plan.stage > 1:
-            self.proxies = Proxies(Engine(model, store, code, self.sync), shared, self.check_model)
         self._phase = _Phase.SHARDED
+        self.proxies: Proxies | None = None
+        self._held: dict[str, Any] = {"plans": mx.zeros(0)}
+        self._assemble(plan)
+        # What an optimizer that has stepped brings with it.
+        stepped = (s for s in self._plain if s.optimizer.state.get("step", mx.array(0)).item())
+        self._earlier = {plain: plain.read(plain.optimizer.state) for plain in stepped}
 
     def start(self, load: bool = True) -> None:
         """Without `load`, as for the planner, no weight is read and nothing is evaluated."""
+        # The wrapped optimizer's own dict where it has one, so its entries stay where they were.
+        self.state: dict[str, Any] = self.optimizer.state
+        self._ours = Unmapped.of(self._held)
         self._shard(load)
-        self.moments.initialize(load)
-        self.optimizer.state[STATE_KEY] = self.state
+        self._initialize(load)
+        while self._earlier:
+            plain, changes = self._earlier.popitem()
+            plain.write({name: value for name, value in changes.items() if value is not None})
+        self.state[STATE_KEY] = self._ours
         for param in self.plan.params:
             _owners[id(param.container)] = self
 
     def check_model(self) -> None:
         """Refuse a model whose parameters are no longer those that were wrapped."""
-        places = {(id(param.container), param.key) for param in self.plan.params}
-        trainable = flatten(Module.trainable_parameters(self.model)).keys()
-        wrapped = dict(self.plan.names()).keys()
-        changes = [f"{name} was frozen or removed" for name in wrapped - trainable]
-        changes += [f"{name} was unfrozen or added" for name in trainable - wrapped]
-        changes += [
-            f"the module of {name} was replaced"
-            for name, container, key, _ in walk(self.model)
-            if name in wrapped and (id(container), key) not in places
-        ]
-        if changes:
+        if changes := changes_since(self.model, self.plan.params, set(self.plan.placeholders)):
             raise ValueError(
-                f"{min(changes)} after the optimizer was wrapped. Freeze parameters and add LoRA "
-                "layers first; or call unshard(), and wrap a new optimizer."
+                f"{min(changes)} after the optimizer was wrapped. Freeze parameters, tie modules "
+                "and add LoRA layers first; cast inside `with optimizer.gathered():`; or call "
+                "unshard(), and wrap a new optimizer."
             )
 
-    def adopt(self, parameters: Any) -> None:
-        """Make `parameters` the weights that the next update starts from."""
-        given, placeholders = flatten(parameters), set(self.plan.placeholders)
-        params = [p for bucket in self.plan.trainable for p in bucket.params if p.name in given]
-        for param in params:
-            if given[param.name].shape != param.read().shape:
-                raise ValueError(
-                    f"apply_gradients was given a {param.name} that is not the wrapped model's. "
-                    "Pass model.trainable_parameters(), and change weights inside gathered()."
-                )
-        for param in params:
-            if param not in placeholders:
-                param.write(given[param.name])
+    def follow_state(self) -> None:
+        """Take in what a loop has done to the dict that `optimizer.state` gave it."""
+        if self.state.get(STATE_KEY) is not self._ours and tracing():
+            raise ValueError(f"optimizer.state has lost its {STATE_KEY!r}. Leave that entry alone.")
+        self.state[STATE_KEY] = self._ours
+        for plain in self._plain:
+            plain.follow()
+
+    def replace_state(self, state: dict[str, Any]) -> None:
+        """All ranks: `optimizer.state = state`, with a plain optimizer's or a copy of ours."""
+        self.settle("Assigning optimizer.state", gathered_too=True)
+        with self.cluster.together("assigning optimizer.state"):
+            given = dict(inner_states(self.optimizer, state))
+            changes = {plain: plain.read(given[plain.optimizer]) for plain in self._plain}
+        for plain in self._plain:
+            plain.assign(given.pop(plain.optimizer), changes[plain])
+        for optimizer, own in given.items():  # These hold their whole state themselves.
+            kept = {k: v for k, v in optimizer.state.items() if isinstance(v, mx.array | Unmapped)}
+            own, held = kept | {k: v for k, v in own.items() if k != STATE_KEY}, optimizer.state
+            held.clear()
+            held.update(own)
+            optimizer.state = held
+
+    def update(self, gradients: Any, parameters: Any = None) -> None:
+        """`parameters` are the weights to start from, if not the model's own."""
+        self.check_usable("An update")
+        if not tracing():
+            self.cluster.drain()  # With backward evaluated, the loop's own graph is quick to read.
+        elif not self.sync.compiling and from_compile(list(flatten(gradients).values())):
+            self._refuse_uncaptured()
+            return
+        error: Exception | None = None
+        try:
+            self.check_model()
+            self.follow_state()
+            weights = {} if parameters is None else self._residents_in(parameters)
+            accepted = self._update.accept(gradients)
+        except (ValueError, RuntimeError) as found:
+            error = found
+        if not self.sync.admits_update(error):
+            self.discard_gradients()
+            return
+        for param, weight in weights.items():
+            param.write(weight)
+        self._update(accepted)
+
+    def discard_gradients(self) -> None:
+        self._update.discard()
 
     def check_usable(self, what: str, gathered_too: bool = False) -> None:
         if self._phase is _Phase.RETIRED:
@@ -128,16 +162,15 @@ class Sharding:
 
     def settle(self, what: str, gathered_too: bool = False) -> None:
         """All ranks: finish what is under way, and raise what it found."""
-        self.check_usable(f"{what}()", gathered_too)
+        self.check_usable(what, gathered_too)
         if tracing():
-            raise RuntimeError(
-                f"{what}() cannot run inside mx.compile or mx.grad. Call it outside."
-            )
+            raise RuntimeError(f"{what} cannot run inside mx.compile or mx.grad. Call it outside.")
         if self.proxies:
+            self.proxies.engine.settle()
             self.proxies.engine.reset()
-        self.sync.announce(f"{what}()")
+        self.sync.announce(what)
         self.cluster.drain()
-        mx.eval(self.state)
+        mx.eval(self._held)
         self.sync.check()
 
     @contextlib.contextmanager
@@ -145,7 +178,7 @@ class Sharding:
         if self._phase is _Phase.GATHERED:
             yield
             return
-        self.settle("gathered")
+        self.settle("gathered()")
         self._restore()
         structure = Structure(self.model, self.plan.params)
         self._phase = _Phase.GATHERED
@@ -163,20 +196,80 @@ class Sharding:
     def unshard(self) -> None:
         if self._phase is _Phase.RETIRED:
             return
-        self.settle("unshard", gathered_too=True)
+        self.settle("unshard()", gathered_too=True)
         self._restore(for_good=True)
         self.store.free()
         for param in self.plan.params:
             _owners.pop(id(param.container), None)
-        self.optimizer.state.pop(STATE_KEY, None)
+        for plain in self._plain:
+            plain.hide()
+        self.state.pop(STATE_KEY, None)
+        self.model.pop(STATE_KEY, None)
         self._phase = _Phase.RETIRED
         mx.clear_cache()
 
     def save_weights(self, paths: Sequence[Path]) -> None:
-        self.settle("save_trainable_weights", gathered_too=True)
+        self.settle("save_trainable_weights()", gathered_too=True)
         self.cluster.comm.transport.before_save()
         entries = self.checkpoints.weight_entries()
         tensorfile.write(self.cluster, paths, entries, "saving the weights")
+
+    def _assemble(self, plan: Plan) -> None:
+        cluster, self.plan = self.cluster, plan
+        self.store = store = Store(plan, cluster)
+        shapes = [placeholder_shape(param, cluster.size) for param in plan.placeholders]
+        code = NormCode(cluster.rank, cluster.size, shapes)
+        self.moments = Moments(self.optimizer, store)
+        self._plain = [PlainState(inner, store, self.sync) for inner in self.moments.sharded]
+        self._update = Update(store, self.moments, code, self.sync, self._options["max_grad_norm"])
+        self.checkpoints = Checkpoints(store, self.moments, self.status)
+        # A new shape makes `mx.compile` trace again, even where no shard's shape has changed.
+        self._held["plans"] = mx.zeros(self._held["plans"].size + 1)
+        self._held |= {"moments": store.state(moments=True), "store": store.state(moments=False)}
+        # `sync` is last, so that the rest is already in place when `mx.compile` rebuilds its tuple.
+        self._held |= {"norms": code.state, "status": self.status.state, "sync": self.sync.state}
+        if plan.stage > 1:
+            engine, earlier = Engine(self.model, store, code, self.sync), self.proxies
+            self.proxies = Proxies(engine, lambda: self.state, self.check_model)
+            self.proxies.for_save = earlier.for_save if earlier else None
+            # A compiled step would not notice modules that changed places after it was traced.
+            modules, check = Structure(self.model, []), self.check_model
+            self.sync.after_call = lambda: check() if modules.moved() else None
+
+    def _initialize(self, load: bool) -> None:
+        for plain in self._plain:
+            plain.hide()
+        self.moments.initialize(load)
+        for plain in self._plain:
+            plain.show()
+
+    def _residents_in(self, parameters: Any) -> dict[Param, mx.array]:
+        """The real weights among `parameters`. The rest must be the model's own placeholders."""
+        given, placeholders = flatten(parameters), set(self.plan.placeholders)
+        found = {p: given[p.name] for b in self.plan.trainable for p in b.params if p.name in given}
+        for param, value in found.items():
+            if value.shape != param.read().shape:
+                raise ValueError(
+                    f"apply_gradients was given a {param.name} that is not the wrapped model's. "
+                    "Pass model.trainable_parameters(), and change weights inside gathered()."
+                )
+        sharded = {param: found.pop(param) for param in placeholders & found.keys()}
+        check_rebinding({param: param.read() for param in sharded}, sharded)
+        return found
+
+    def _refuse_uncaptured(self) -> None:
+        """At stage 1 the model holds none of our state, so a step cannot do without ours."""
+
+        def raise_after_call(_: mx.array) -> None:
+            if not tracing():
+                raise RuntimeError(
+                    "The compiled step does not capture optimizer.state, so no update was applied. "
+                    "Compile it with inputs=state and outputs=state, where "
+                    "state = [model.state, optimizer.state]."
+                )
+
+        # Raising here, inside the trace, would leave the model's weights with no values.
+        self.model[STATE_KEY] = listening_tuple(raise_after_call)([mx.array(0)])
 
     def _shard(self, load: bool = True) -> None:
         absorb(self.store, load)
@@ -191,8 +284,45 @@ class Sharding:
     def _leave_gathered(self, structure: Structure, error: Exception | None) -> None:
         if self._phase is _Phase.RETIRED:
             return
-        failure = structure.restore() or error
+        structure.restore_modules()
+        failure = structure.restore_shapes() or error
         # Shard again before raising, so that all ranks are left alike whichever one failed.
-        self.cluster.meet("the end of gathered()")
+        if any(self.cluster.share(_LEAVING, bool(structure.casts()))):
+            try:
+                self.cluster.agree(_LEAVING, structure.casts())
+                with self.cluster.together(_LEAVING):
+                    plan = self._plan_again()
+            except (ValueError, ClusterError) as refused:
+                structure.undo_casts()
+                failure = failure or refused
+            else:
+                self._move_to(plan)
+        structure.forget()
         self._shard()
-        self.cluster.meet("the end of gathered()", error=failure)
+        self.cluster.meet(_LEAVING, error=failure)
+
+    def _plan_again(self) -> Plan:
+        params = [replace(param, dtype=param.read().dtype) for param in self.plan.params]
+        options: Any = self._options | {"stage": self.plan.stage}
+        return fit(params, self.optimizer, self.plan.partition, options, self.plan.budget)
+
+    def _move_to(self, plan: Plan) -> None:
+        """Follow a cast. Moments carry over, as do the masters of weights that were not cast."""
+        old, cast = (
+            self.moments,
+            {a.name for a, b in zip(plan.params, self.plan.params) if a.dtype != b.dtype},
+        )
+        if (scales_loss := plan.float16 and plan.stage > 1) != self.status.scales_loss:
+            self.status.scale_loss(scales_loss)
+        self._assemble(plan)
+        self._initialize(load=False)
+        store = self.store
+        places = {
+            tensor.name: (bucket, kind, tensor)
+            for bucket, kinds in store.moments.items()
+            for kind in (MASTER, *kinds)
+            for tensor in store.layout(bucket, kind).tensors
+            if store.holds(bucket, kind) and tensor.name not in cast
+        }
+        for name, whole in old.wholes():
+            mx.eval(store.write_tensor(*places[name], whole) if name in places else [])

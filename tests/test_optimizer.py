@@ -13,7 +13,7 @@ from sharded_optim.layout import pieces
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import cluster, models
 from tests.support.models import Net, net_batch, net_loss, weights_of
-from tests.support.parity import OPTIMIZERS, assert_same_run, assert_same_weights, loop_run
+from tests.support.parity import OPTIMIZERS, assert_same_run, assert_same_weights, loop_run, wrap
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
@@ -239,15 +239,20 @@ def test_apply_gradients_starts_from_the_parameters_given():
 
 
 def sparse_gradient_after_an_unrelated_all_sum():
-    mx.random.seed(0)
-    model, rank = nn.Embedding(8, 32), mx.distributed.init().rank()
-    optimizer = ShardedOptimizer(optim.SGD(0.1), model, stage=1)
+    def weights(stage):
+        mx.random.seed(0)
+        model, rank = nn.Embedding(8, 32), mx.distributed.init().rank()
+        optimizer = wrap(optim.SGD(0.1), model, stage)
 
-    def loss():
-        return mx.square(model(mx.array([3 + rank]))).sum() / mx.distributed.all_sum(mx.array(1.0))
+        def loss():
+            count = mx.distributed.all_sum(mx.array(1.0))
+            return mx.square(model(mx.array([3 + rank]))).sum() / count
 
-    with pytest.raises(RuntimeError, match="differ between them"):
-        optimizer.update(model, nn.value_and_grad(model, loss)()[1])
+        gradients = nn.value_and_grad(model, loss)()[1]
+        optimizer.update(model, gradients if stage else nn.average_gradients(gradients))
+        return weights_of(model)["weight"]
+
+    np.testing.assert_allclose(weights(1), weights(0), rtol=1e-6)
 
 
 def test_an_all_sum_in_the_loss_is_not_taken_for_averaging(tmp_path):

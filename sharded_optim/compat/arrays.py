@@ -1,7 +1,7 @@
 """What MLX has no call for: an array's identity, buffer and history, and the random key."""
 
+import copy
 import ctypes
-import io
 import typing
 from collections.abc import Sequence
 from typing import Any
@@ -28,11 +28,11 @@ def identity(array: mx.array) -> bytes:
     return ctypes.string_at(id(array), type(array).__basicsize__)[object.__basicsize__ :]
 
 
-def follows_all_sum(array: mx.array) -> bool:
-    """Whether the unevaluated graph of `array` holds an `all_sum`."""
-    graph = io.StringIO()
-    mx.export_to_dot(graph, array)
-    return "AllReduce" in graph.getvalue()
+def as_subclass(kind: type, array: mx.array) -> mx.array:
+    """The same node in an object of class `kind`, where `kind(array)` would add a copy."""
+    twin = copy.copy(array)
+    twin.__class__ = kind
+    return twin
 
 
 def random_key() -> mx.array:

@@ -5,10 +5,11 @@ minute for one node around the 400 parameters of a 4B model.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
-from .scheduling import depends, row
+from .scheduling import row
 from .transforms import Arrays, with_vjp
 
 _WIDTH = 8
@@ -19,11 +20,22 @@ def _chunks(arrays: Arrays) -> list[Arrays]:
 
 
 def all_after(arrays: Arrays, link: mx.array) -> list[mx.array]:
-    return [array for chunk in _chunks(arrays) for array in depends(chunk, [link])]
+    """`link` must have no gradient."""
+    pinned: Any = (mx.depends(list(chunk), [link]) for chunk in _chunks(arrays))
+    return [array for chunk in pinned for array in chunk]
 
 
-def stack_rows(arrays: Arrays) -> mx.array:
-    return mx.concatenate([array.reshape(1, -1) for array in arrays])
+def flat_of(arrays: Arrays) -> mx.array:
+    return mx.concatenate([array.reshape(-1) for array in arrays])
+
+
+def split_flat(flat: mx.array, sizes: Sequence[int]) -> list[mx.array]:
+    if len(sizes) == 1:
+        return [flat]
+    step, parts, start = -(-len(sizes) // _WIDTH), [], 0
+    for group in (sizes[first : first + step] for first in range(0, len(sizes), step)):
+        parts += split_flat(flat[start : (start := start + sum(group))], group)
+    return parts
 
 
 def unstack(stacked: mx.array) -> list[mx.array]:

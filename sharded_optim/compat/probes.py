@@ -10,11 +10,16 @@ import mlx.core as mx
 from mlx.nn import Dropout, Module
 from mlx.optimizers import Optimizer
 
-from .arrays import identity, random_words, same_buffer, set_random_key
+from .arrays import as_subclass, identity, random_words, same_buffer, set_random_key
 from .formulas import formula
+from .history import SOURCE_MARK, History, mark_source
 from .library import drops_out, frozen_keys, schedules
-from .scheduling import paced, row
+from .scheduling import depends, paced, row
 from .transforms import from_compile, listening_tuple, tracing, value_of
+
+
+class _Twin(mx.array):
+    __slots__ = ()
 
 
 def _inside(transform: Any, probe: Callable[[mx.array], Any]) -> Any:
@@ -44,6 +49,14 @@ def _restores_key() -> bool:
     return random_words() == words
 
 
+def _reads_history() -> bool:
+    known = mx.exp(mx.ones(2))
+    history = History([mark_source(depends([known], [known])[0].sum().astype(mx.int32))], [known])
+    kinds = [node.kind for node in history.nodes]
+    made = history.nodes[0].inputs == history.known and history.names[0] in history.makers
+    return made and kinds[-5:] == ["Depends", "Sum", "Squeeze", "AsType", SOURCE_MARK]
+
+
 _PROBES: dict[str, Callable[[], bool]] = {
     "tracing": lambda: not tracing() and _inside(mx.grad, lambda _: tracing()),
     "from_compile": lambda: _inside(mx.vmap, lambda x: from_compile([x])),
@@ -53,6 +66,8 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "row": lambda: same_buffer(row(matrix := mx.array([[1], [2]]), 1), matrix),
     "paced": lambda: same_buffer(paced(array := mx.array([1]), 2), array),
     "formula": lambda: formula(mx.exp, x := mx.ones(2))[1] and not formula(mx.sum, x)[1],
+    "History": _reads_history,
+    "as_subclass": lambda: identity(as_subclass(_Twin, x := mx.ones(1))) == identity(x),
     "frozen_keys": lambda: frozen_keys(Module()) == set(),
     "drops_out": lambda: drops_out(Dropout(0.5)),
     "schedules": lambda: "step" in schedules(Optimizer({"step": abs})),

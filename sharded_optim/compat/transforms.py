@@ -1,6 +1,8 @@
 """Seeing into `mx.grad` and `mx.compile`, and giving existing values a backward function."""
 
 import contextlib
+import dis
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -46,10 +48,14 @@ def tracing() -> bool:
     return _meets_tracer([_valueless(abort=True)])
 
 
+def in_backward() -> bool:
+    """Whether a transform is taking gradients now. Every array then counts as a tracer."""
+    return _meets_tracer([])
+
+
 def from_compile(arrays: Sequence[mx.array]) -> bool:
     """Whether any of `arrays` comes from an input of a function being compiled or vmapped."""
-    # During backward every array counts as a tracer, and nothing can be told.
-    return _meets_tracer(arrays) and not _meets_tracer([])
+    return _meets_tracer(arrays) and not in_backward()
 
 
 def value_of(array: mx.array) -> Any:
@@ -94,3 +100,19 @@ def with_vjp(inputs: Arrays, outputs: Arrays, vjp: Callable[[Arrays, Arrays], Ar
     function.vjp(lambda primals, cotangents, _: list(vjp(primals, cotangents)))
     results: Arrays = function(list(inputs))
     return results
+
+
+def by_statement() -> bool:
+    """In a `__setitem__`: whether Python's `x[key] = value` called it, and not `mx.compile`."""
+    frame = sys._getframe(2)
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["STORE_SUBSCR"]
+
+
+class Unmapped(tuple[Any, ...]):
+    """Holds state that `mx.compile` captures and fills in place, but `tree_map` cannot copy."""
+
+    @classmethod
+    def of(cls, state: Any) -> "Unmapped":
+        kind: Any = type(cls.__name__, (cls,), {"__new__": lambda *_: only})
+        only: Unmapped = tuple.__new__(kind, [state])
+        return only

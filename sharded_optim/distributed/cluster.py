@@ -72,7 +72,10 @@ class Cluster:
             failure = None if error is None else str(error) or repr(error)
             activities, failures, bound = zip(*self._share([activity, failure, binding]))
             verdict = _disagreement(activities, failures, rows[:, 2].tolist())
-            self._broken = verdict if any(bound) else None
+            if (rows[:, 1:3] == rows[0, 1:3]).all():
+                self.agreed = self.comm.chain.tail  # The collectives ahead match all the same.
+            elif any(bound):
+                self._broken = verdict
             raise ClusterError(verdict) if error is None else error
         self.agreed = self.comm.chain.tail
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from ..compat.arrays import follows_all_sum
+from ..compat.history import is_summed
 from ..errors import ClusterError
 from .backends import Backend, Group, backend_of, join_world, launched_ranks
 
@@ -40,8 +40,8 @@ class Transport(abc.ABC):
     def recv(self, shape: tuple[int, ...], dtype: mx.Dtype, src: int) -> mx.array: ...
 
     def has_summed(self, array: mx.array) -> bool:
-        """Whether `array` is known to come from an `all_sum`."""
-        return follows_all_sum(array)
+        """Whether `array` is known to be an average over the ranks."""
+        return is_summed(array)
 
     def check_values(self, check: Callable[[], None]) -> None:
         """Run a check whose verdict rests on the values that other ranks sent."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..compat.fanout import all_after, stack_rows, unstack
+from ..compat.fanout import all_after, unstack
+from ..compat.history import mark_source
 from ..layout.pieces import Layout, Tensor
 from ..plan.buckets import GRADIENT, Bucket
 from ..state.placeholders import NormCode
@@ -17,6 +18,7 @@ from .edits import Edits
 
 _FOLDS = 4
 _LARGE = 2**16
+_SAMPLED = 2**10
 
 
 def squared_norm(flat: mx.array) -> mx.array:
@@ -53,6 +55,10 @@ class BackwardPass:
         self._held: dict[Bucket, dict[Tensor, mx.array]] = {}
         self._shards: dict[Bucket, list[mx.array]] = {}
         self._squares: dict[Bucket, mx.array] = {}
+        # Where an earlier pass's gradients are stored: the same for this pass alone.
+        self._own: dict[Bucket, list[mx.array]] = {}
+        self._own_squares: dict[Bucket, mx.array] = {}
+        self._fingerprint = mx.array(0.0)
 
     def expect(self, buckets: Sequence[Bucket]) -> None:
         """Note a use of the buckets in forward."""
@@ -89,19 +95,28 @@ class BackwardPass:
             earlier = self._shards.get(bucket) or stored
             # Only a sum over micro-batches is worth float32.
             widen = bool(stored[0].size) and bucket.master_dtype.size >= 4
-            shards = []
+            shards, own = list[mx.array](), list[mx.array]()
             for piece, before in zip(bucket.layout.pieces, earlier):
                 flat = piece.pack(gradients, bucket.reduce_dtype)
+                if not shards:
+                    self._fingerprint = self._fingerprint + squared_norm(flat[:_SAMPLED])
+                    self.comm.chain.follow([self._fingerprint])
                 shard = self.comm.reduce_scatter(flat, bucket.label)
                 if self.status.scales_loss and not self.scaled:
                     shard = shard.astype(mx.float32) * self.status.scale
+                own.append(shard)
                 if before.size:
                     shard = before + (shard.astype(bucket.master_dtype) if widen else shard)
                 shards.append(shard)
             self._shards[bucket] = shards
             self._squares[bucket] = _squares(bucket.layout, shards, self.comm.rank)
+            self._own_squares[bucket] = self._squares[bucket]
+            if stored[0].size:
+                own = list(map(mx.add, self._own[bucket], own)) if bucket in self._own else own
+                self._own[bucket] = own
+                self._own_squares[bucket] = _squares(bucket.layout, own, self.comm.rank)
             if not self.comm.overlaps:
-                self.comm.chain.follow([self._squares[bucket]])
+                self.comm.chain.follow([self._squares[bucket], self._own_squares[bucket]])
 
     def finish(self, uses: Sequence[mx.array], resident: Sequence[mx.array]) -> list[mx.array]:
         """Commit, and return what the trainer sees: the placeholders' gradients, then the rest."""
@@ -119,28 +134,30 @@ class BackwardPass:
         if changes and not uses:
             self.status.flag(Fault.ASSIGNMENT, mx.any(self.comm.table(changed[None], "changes")))
         # The trainer's own all_sum shares our sockets, so it must wait for our last collective.
-        gradients = all_after([*rows, *resident], self.comm.chain.tail)
+        tail = self.comm.chain.tail
+        gradients = [*all_after(rows, mark_source(tail)), *all_after(resident, tail)]
+        samples = (squared_norm(gradient.reshape(-1)[:_SAMPLED]) for gradient in resident[-2:])
+        self.status.state["fingerprint"] = sum(samples, self._fingerprint)
         self.sync.announce(STEP)
         return gradients
 
     def _commit(self, uses: Sequence[mx.array], changed: mx.array) -> list[mx.array]:
         store, comm = self.store, self.comm
-        squares = []
+        squares, own = [], []
         for bucket in (bucket for bucket in store.plan.trainable if bucket.proxied):
             held = self._shards.get(bucket) or store.shards(bucket, GRADIENT)
             store.assign(bucket, GRADIENT, held)
             known = self._squares.get(bucket)
             squares.append(_squares(bucket.layout, held, comm.rank) if known is None else known)
+            own.append(self._own_squares.get(bucket, mx.zeros(len(bucket.params))))
         # Each gate hands its placeholders a 1. Any other total means that the loss used one
         # directly, or that a gate served some other derivative than this pass's.
         expected = mx.array([float(self._uses[param]) for param in store.plan.placeholders])
-        bypassed = mx.any(stack_rows(uses) != expected[:, None])
-        report = mx.concatenate([*squares, mx.stack([bypassed, changed]).astype(mx.float32)])
+        faults = mx.stack([self.code.differs(uses, expected), changed]).astype(mx.float32)
+        report = mx.concatenate([*squares, *(own if self.code.pending else []), faults])
         total = comm.table(report, "norms").sum(axis=0)
         self.status.flag(Fault.BYPASS, total[-2] > 0)
         self.status.flag(Fault.ASSIGNMENT, total[-1] > 0)
-        rows = self.code.encode(mx.sqrt(total[:-2]) / (comm.size * self.status.scale))
-        self._shards, self._squares = {}, {}
-        return [
-            row.reshape(p.read().shape) for row, p in zip(unstack(rows), store.plan.placeholders)
-        ]
+        norms = mx.sqrt(total[:-2]) / (comm.size * self.status.scale)
+        self._shards, self._squares, self._own, self._own_squares = {}, {}, {}, {}
+        return self.code.spread(self.code.encode(*unstack(norms.reshape(-1, len(uses)))))

@@ -5,7 +5,7 @@ it is made, so it stays right under any transform that rebinds them, `mx.checkpo
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,11 +22,13 @@ from ..errors import warn
 from ..layout.pieces import Tensor
 from ..layout.units import Param, modules_of
 from ..plan.buckets import KEPT, MASTER
+from ..state.guards import guard
 from ..state.placeholders import NormCode
 from ..state.store import Store
 from ..state.sync import StepSync
 from .backward import BackwardPass
 from .lookup import look_up
+from .rebinding import refusal
 from .replay import Method, Replay, SideEffects, call, is_replayable
 from .scaling import scaled_call
 
@@ -64,8 +66,11 @@ class Engine:
         self._input: mx.array | None = None
         self._gathers = self._events = 0
         self._unreplayable: set[Method] = set()
+        self._fixed = guard(lambda: sync.refuse(refusal("This weight")), has_values=True)
+        # The placeholders as they were before the open pass's transform replaced them.
+        self._before: Mapping[Param, mx.array] = {}
         self.reset()
-        sync.on_boundary.append(self.reset)
+        sync.on_boundary = self._cross_boundary
 
     @property
     def in_call(self) -> bool:
@@ -83,8 +88,9 @@ class Engine:
             self.sync.cluster.drain()
             if self.backward:
                 self.reset()
+            self._put_back()
 
-    def rebound(self, is_root: bool) -> None:
+    def rebound(self, is_root: bool, before: Mapping[Param, mx.array]) -> None:
         """The model has new placeholders. At the root, under a transform, a pass begins."""
         self._open.clear()
         self._events += 1
@@ -92,6 +98,7 @@ class Engine:
             self.backward.edits.forget_reads()
         if is_root and self.backward is None and tracing():
             self._begin_pass()
+            self._before = {param: before[param] for param in self.store.plan.placeholders}
 
     def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
         if module is self._leaf:
@@ -123,7 +130,7 @@ class Engine:
     def read(self, param: Param) -> mx.array:
         """The whole weight, with its gradient, for whoever asks."""
         if not self._stack and not tracing():
-            return self._read_outside(param)
+            return self._fixed(self._read_outside(param))
         gathered = self._open.get(param.unit) or self._gather(param.unit)[0]
         gathered.used.add(param)
         own = param.container is self._leaf
@@ -134,20 +141,30 @@ class Engine:
         if gathered.transient and not own:
             # Backward will keep this weight. A copy lets the rest of its piece be released.
             weight = gathered.copies.setdefault(param, mx.contiguous(weight))
-        return self.backward.edits.track(param, weight) if self.backward else weight
+        if self.backward:
+            return self.backward.edits.track(param, weight)
+        return weight if self._stack else self._fixed(weight)
 
     def assign(self, param: Param, value: Any) -> None:
         """Forward may put a cast or a copy in a weight's place, until the unit is released."""
         if not self._stack or not isinstance(value, mx.array) or value.shape != param.shape:
-            raise ValueError(
-                f"{param.name} is sharded. Change it inside `with optimizer.gathered():`."
-            )
+            self.sync.refuse(refusal(param.name))
+            return
         self.read(param)
         gathered = self._open[param.unit]
         if self.backward:
             self.backward.edits.note_assignment(param, value)
         self._events += 1
         gathered.assigned[param] = value
+
+    def _cross_boundary(self) -> None:
+        self._before = {}  # `mx.compile` has put its own arrays in the model.
+        self.reset()
+
+    def _put_back(self) -> None:
+        before, self._before = self._before, {}
+        for param, placeholder in before.items():
+            param.write(placeholder)
 
     def _release(self) -> None:
         self._open: dict[str, Gathered] = {}
@@ -321,8 +338,7 @@ class Engine:
         params = [*placeholders, *(p for b in plan.trainable if not b.proxied for p in b.params)]
 
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
-            for param, placeholder in zip(placeholders, primals):
-                param.write(placeholder)
+            self._put_back()
             self.reset()
             if backward.status.scales_loss and not backward.scaled:
                 warn(_UNSCALED)

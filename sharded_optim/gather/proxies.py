@@ -8,31 +8,33 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 from mlx.nn import Module
+from mlx.utils import tree_map
 
-from ..compat.arrays import same_buffer
-from ..compat.transforms import tracing
+from ..compat.arrays import identity
+from ..compat.transforms import by_statement, in_backward, tracing
 from ..layout.units import Param, modules_of, walk
 from ..plan.rules import STATE_KEY
+from ..state.guards import guard
 from .engine import Engine
+from .rebinding import check_rebinding, refusal
 
-
-def _refuse_change(what: str) -> NoReturn:
-    raise ValueError(
-        f"{what} is sharded, so it cannot be loaded or changed here. Do that inside "
-        "`with optimizer.gathered():`, or before you wrap the optimizer."
-    )
+_NO_VALUES = (
+    "model.parameters() holds placeholders for sharded weights, and they have no values to compute "
+    "with or change. Use the weights inside `with optimizer.gathered():`; for a penalty, call "
+    "model.parameters() inside the loss; or use stage=1. See docs/recipes.md."
+)
 
 
 class Proxies:
     """Installs one subclass per class, so names, `isinstance` and class patches all hold."""
 
-    def __init__(self, engine: Engine, state: dict[str, Any], check: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, state: Callable[[], Any], check: Callable[[], None]) -> None:
         self.engine, self.model = engine, engine.model
         self._state, self._check = state, check
         # May put real weights in the result of `model.trainable_parameters()`, for a save.
         self.for_save: Callable[[Any], Any] | None = None
         self._read: Callable[[Param], mx.array] = engine.read
-        self._asked: Module | None = None
+        self._guarded = guard(lambda: engine.sync.refuse(ValueError(_NO_VALUES)), has_values=False)
         self._classes: dict[type, type] = {}
         self._modules: list[tuple[Module, type]] = []
         self._below: dict[int, list[Param]] = {}
@@ -49,9 +51,9 @@ class Proxies:
             if base not in self._classes:
                 self._classes[base] = self._subclass(base)
             object.__setattr__(module, "__class__", self._classes[base])
-        # A function compiled over `model.state` alone must see the shards change. The tuple
+        # A function compiled over `model.state` alone must see all the state change. The tuple
         # hides them from `Module.children`.
-        self.model[STATE_KEY] = (self._state,)
+        self.model[STATE_KEY] = (self._state(),)
 
     def remove(self) -> None:
         for module, base in self._modules:
@@ -63,9 +65,20 @@ class Proxies:
         return param.key in self.engine.sites.get(id(param.container), ())
 
     def _is_rebinding(self, param: Param, value: Any) -> bool:
-        """Whether `Module.update` or `mx.compile` is the one that puts `value` in this place."""
-        like_placeholder = getattr(value, "shape", None) == param.read().shape
-        return self._read is Param.read or (like_placeholder and not self.engine.in_call)
+        """Whether `value` may be meant as a placeholder, and not as forward's stand-in weight."""
+        return getattr(value, "shape", None) == param.read().shape and not self.engine.in_call
+
+    def shown(self, module: Module, tree: Any, real: bool = False) -> Any:
+        """The module's `tree`, with guarded placeholders or, if `real`, gathered weights."""
+        below = filter(self._is_proxied, self._below.get(id(module), ()))
+        params = {id(param.read()): param for param in below}
+
+        def show(value: Any) -> Any:
+            if (param := params.get(id(value))) is None:
+                return value
+            return self.engine.read(param) if real else self._guarded(value)
+
+        return tree_map(show, tree)
 
     @contextlib.contextmanager
     def _reading(self, read: Callable[[Param], mx.array]) -> Iterator[None]:
@@ -80,20 +93,22 @@ class Proxies:
         before = {param: param.read() for param in self._below.get(id(module), [])}
         with self._reading(Param.read):
             base.update(module, *args, **kwargs)
-        changed = [param for param, old in before.items() if param.read() is not old]
-        in_transform, returned, self._asked = tracing(), self._asked is module, None
-        for param in filter(self._is_proxied, changed):
-            old, new = before[param], param.read()
-            # Outside a transform, only `mx.checkpoint` may hand back the ones it just took.
-            alike = (new.shape, new.dtype) == (old.shape, old.dtype)
-            if not (alike and (in_transform or (returned and same_buffer(new, old)))):
-                for place, value in before.items():
-                    place.write(value)
-                _refuse_change(param.name)
-        is_root = module is self.model and bool(changed)
-        if is_root and in_transform:
-            self._check()
-        self.engine.rebound(is_root)
+        new = {param: param.read() for param, old in before.items() if param.read() is not old}
+        sharded = {param: value for param, value in new.items() if self._is_proxied(param)}
+        try:
+            check_rebinding(before, sharded)
+            if module is self.model and new and tracing():
+                self._check()
+        except ValueError as error:
+            for param, value in before.items():
+                param.write(value)
+            self.engine.sync.refuse(error)
+            return
+        for param, value in sharded.items():
+            if identity(value) == identity(before[param]) or not tracing():
+                param.write(before[param])
+                del new[param]
+        self.engine.rebound(module is self.model and bool(new), before)
 
     def _subclass(self, base: Any) -> type:
         proxies, engine, sites = self, self.engine, self.engine.sites
@@ -108,8 +123,12 @@ class Proxies:
 
             def __setitem__(self, key: str, value: Any) -> None:
                 param = sites.get(id(self), {}).get(key)
-                if param and not proxies._is_rebinding(param, value):
+                if not param or proxies._read is Param.read:
+                    base.__setitem__(self, key, value)
+                elif not proxies._is_rebinding(param, value):
                     engine.assign(param, value)
+                elif by_statement():
+                    self.update({key: value})
                 else:
                     base.__setitem__(self, key, value)
 
@@ -124,11 +143,16 @@ class Proxies:
                 return self
 
             def trainable_parameters(self) -> Any:
-                tree, proxies._asked = base.trainable_parameters(self), self
-                if self is not proxies.model:
-                    return tree
-                engine.settle()
-                return proxies.for_save(tree) if proxies.for_save else tree
+                if is_root := self is proxies.model:
+                    engine.settle()
+                tree = proxies.shown(self, base.trainable_parameters(self))
+                return proxies.for_save(tree) if is_root and proxies.for_save else tree
+
+            def parameters(self) -> Any:
+                # The loss itself may want the weights, for a penalty. A module's call wants
+                # placeholders, to pass them through `mx.checkpoint`.
+                real = bool(engine.backward) and tracing() and not (engine.in_call or in_backward())
+                return proxies.shown(self, base.parameters(self), real)
 
             def __repr__(self) -> str:
                 with proxies._reading(lambda param: mx.zeros(param.shape, param.dtype)):
@@ -136,7 +160,7 @@ class Proxies:
 
             def load_weights(self, file_or_weights: Any, strict: bool = True) -> Any:
                 if strict:  # MLX would complain of shapes, which hides the cause.
-                    _refuse_change("This model")
+                    raise refusal("This model")
                 return base.load_weights(self, file_or_weights, strict)
 
             def save_weights(self, file: str) -> NoReturn:

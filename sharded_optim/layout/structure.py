@@ -1,47 +1,79 @@
-"""Undoing what shards cannot follow, after user code has had the whole model."""
+"""Noticing, and undoing, changes to a model that its shards cannot follow."""
 
 from typing import Any
 
-import mlx.core as mx
 from mlx.nn import Module
 
 from ..errors import warn
-from .units import Param, walk
+from .pieces import dtype_name
+from .units import Param, flatten, walk
 
 
-def _entries(container: Any) -> dict[Any, Any]:
-    return dict(container.items() if isinstance(container, dict) else enumerate(container))
+def _entry(container: Any, key: Any) -> Any:
+    if isinstance(container, dict):
+        return dict.get(container, key)
+    return container[key] if key < len(container) else None
+
+
+def changes_since(model: Module, params: list[Param], sharded: set[Param]) -> list[str]:
+    """How the trainable parameters differ from `params`. Those in `sharded` are placeholders."""
+    wrapped = {name: param for param in params if param.trainable for name in param.names}
+    trainable = flatten(Module.trainable_parameters(model)).keys()
+    changes = [f"{name} was frozen or removed" for name in wrapped.keys() - trainable]
+    changes += [f"{name} was unfrozen or added" for name in trainable - wrapped.keys()]
+    for name, container, key, value in walk(model):
+        if (param := wrapped.get(name)) is None or name not in trainable:
+            continue
+        if container is not param.container or key != param.key:
+            changes.append(f"the module of {name} was replaced, moved or tied to another")
+        elif param not in sharded and (value.shape, value.dtype) != (param.shape, param.dtype):
+            changes.append(f"{name} was given another shape or dtype")
+    return changes
 
 
 class Structure:
-    """A model's modules and the shapes of its weights, as they are now."""
+    """A model's modules and its weights, as they are now."""
 
     def __init__(self, model: Module, params: list[Param]) -> None:
         self._weights = {param: param.read() for param in params}
         self._branches = [place[1:] for place in walk(model) if isinstance(place[3], dict | list)]
 
-    def restore(self) -> ValueError | None:
-        """Put the old modules back. Returns an error if a weight had to be put back too."""
-        replaced = False
-        for container, key, branch in self._branches:
-            if _entries(container).get(key) is not branch:
-                replaced = True
-                if isinstance(container, list) and key >= len(container):
-                    container.append(branch)
-                container[key] = branch
-        if replaced:
+    def moved(self) -> list[tuple[Any, Any, Any]]:
+        return [place for place in self._branches if _entry(*place[:2]) is not place[2]]
+
+    def restore_modules(self) -> None:
+        if moved := self.moved():
             warn(
                 "Modules were replaced inside gathered(). The originals are back, so that "
                 "training can go on. To keep such a change, make it after unshard()."
             )
+        for container, key, branch in moved:
+            if isinstance(container, list) and key >= len(container):
+                container.append(branch)
+            container[key] = branch
+
+    def restore_shapes(self) -> ValueError | None:
+        """Put back the weights whose shapes have changed, and return an error if there are any."""
         failure = None
-        weights, self._weights = self._weights, {}
-        for param, old in weights.items():
-            new = _entries(param.container).get(param.key)
-            if not isinstance(new, mx.array) or new.shape != param.shape:
+        for param, old in self._weights.items():
+            if getattr(_entry(param.container, param.key), "shape", None) != param.shape:
                 param.write(old)
                 failure = ValueError(
                     f"{param.name} was given another shape inside gathered(), and was put back. "
-                    "To change shapes, call unshard() and wrap a new optimizer."
+                    "Weights copied outside gathered() are only placeholders. To change shapes, "
+                    "call unshard() and wrap a new optimizer."
                 )
         return failure
+
+    def casts(self) -> dict[str, str]:
+        """The new dtype of each weight that was cast."""
+        cast = (param for param in self._weights if param.read().dtype != param.dtype)
+        return {f"the dtype of {p.name}": dtype_name(p.read().dtype) for p in cast}
+
+    def undo_casts(self) -> None:
+        for param, old in self._weights.items():
+            if param.read().dtype != param.dtype:
+                param.write(old)
+
+    def forget(self) -> None:
+        self._weights = {}

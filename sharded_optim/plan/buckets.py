@@ -127,6 +127,7 @@ class Plan:
     partition: Partition
     params: list[Param]
     buckets: list[Bucket]
+    budget: int = 0  # The bytes that it was fitted into.
     units: dict[str, list[Bucket]] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -154,7 +154,7 @@ def fit(
     given = options["stage"]
     for stage in same_arithmetic(params, options["compute_dtype"]) if given == "auto" else [given]:
         plan = make_plan(params, optimizer, int(stage), partition, options)
-        needed = footprint(plan).total
+        plan.budget, needed = budget, footprint(plan).total
         # With no budget, refuse only what exceeds the machine before any activations.
         if given != "auto" and not options["memory_budget"] and needed <= budget:
             return plan

@@ -46,6 +46,17 @@ def inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
         yield optimizer
 
 
+def inner_states(optimizer: Optimizer, state: Any) -> Iterator[tuple[Optimizer, dict[str, Any]]]:
+    """The part of `state` that is for each of the inner optimizers."""
+    if isinstance(optimizer, MultiOptimizer) and _is_multi(optimizer):
+        if len(state.get("states", ())) != len(optimizer.optimizers):
+            raise ValueError("This is not the state of a MultiOptimizer like the wrapped one.")
+        for inner, own in zip(optimizer.optimizers, state["states"]):
+            yield from inner_states(inner, own)
+    else:
+        yield optimizer, state
+
+
 def own_state(optimizer: Optimizer) -> dict[str, Any]:
     return {key: value for key, value in optimizer.state.items() if key != STATE_KEY}
 
@@ -55,11 +66,6 @@ def check_optimizer(optimizer: Optimizer) -> None:
         name = type(leaf).__name__
         if STATE_KEY in leaf.state:
             raise ValueError(f"This {name} is already wrapped. Make a new one for each model.")
-        if "step" in leaf.state and leaf.step.item():
-            raise ValueError(
-                f"This {name} has already stepped, and its state would be lost. Wrap a new "
-                "optimizer, and use load_checkpoint to continue a sharded run."
-            )
     if not _stock(optimizer, Optimizer, "update"):
         raise ValueError(
             f"{type(optimizer).__name__} overrides `update`, which needs the whole model. Move "

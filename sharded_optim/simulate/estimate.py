@@ -110,7 +110,7 @@ class Estimate:
         for bucket in (b for b in plan.trainable if b.proxied and self._accumulation > 1):
             zeros = [mx.zeros(p.shard_size(0), bucket.master_dtype) for p in bucket.layout.pieces]
             sharding.store.assign(bucket, GRADIENT, zeros)
-        return SimpleNamespace(state=optimizer.state, update=lambda _, g: sharding.update(g))
+        return SimpleNamespace(state=sharding.state, update=lambda _, g: sharding.update(g))
 
 
 def _saved_by_skipped(

@@ -85,4 +85,4 @@ def _shard(store: Store, bucket: Bucket) -> Iterator[list[mx.array]]:
     for index, part in enumerate(bucket.layout.pieces if bucket.kept else ()):
         yield store.write(bucket, KEPT, index, part.pack(bucket.weights(), bucket.compute_dtype))
     for param in bucket.params if bucket.proxied else ():
-        param.write(new_placeholder(store.comm.size, len(param.shape)))
+        param.write(new_placeholder(param, store.comm.size))

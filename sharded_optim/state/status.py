@@ -28,15 +28,17 @@ _MESSAGES = {
         "all backward passes since the last update. At stages 2 and 3 the trainer may sum them, "
         "average them over ranks, then scale or clip them by norm. After a backward pass that "
         "you throw away, call optimizer.discard_gradients(). To weight micro-batches or ranks, "
-        "weight the loss. For anything else, such as clipping by value, use stage=1."
+        "weight the loss. Do anything else, such as clipping by value or masking rows, in your "
+        "optimizer's `apply_single`, which sees true tensors (docs/recipes.md), or use stage=1."
     ),
     Fault.NOT_AVERAGED: (
         "The gradients were averaged over the ranks, but differ between them now. Pass them all "
         "through average_gradients at every update, after anything that differs by rank."
     ),
     Fault.BYPASS: (
-        "The loss uses model.parameters() or takes a gradient inside itself, which sharded "
-        "weights do not support. Read weights as attributes (layer.weight), or use stage=1."
+        "The loss uses placeholders or takes a gradient inside itself, which sharded weights do "
+        "not support. Read weights as attributes (layer.weight) or by calling model.parameters() "
+        "in the loss, or use stage=1."
     ),
     Fault.ASSIGNMENT: (
         "The model's forward pass changes the value of a sharded weight, and the change would be "
@@ -47,16 +49,25 @@ _MESSAGES = {
 
 class Status:
     def __init__(self, scales_loss: bool, transport: Transport) -> None:
-        self.scales_loss, self._transport = scales_loss, transport
+        self._transport = transport
         self.state: dict[str, Any] = {
             "grad_norm": mx.array(0.0),
-            "loss_scale": mx.array(_FIRST_SCALE if scales_loss else 1.0),
             "good_in_a_row": mx.array(0),
             "skipped": mx.array(0),
             "skipped_in_a_row": mx.array(0),
             "fault": mx.array(0),
+            # A number that depends on this rank's own gradients, and whether all ranks' were equal.
+            "fingerprint": mx.array(0.0),
+            "identical": mx.array(False),
         }
-        self.reported = 0
+        self.reported, self._told_identical = 0, False
+        # What this rank knows of the cause of a fault, beyond its kind.
+        self.details: dict[Fault, str] = {}
+        self.scale_loss(scales_loss)
+
+    def scale_loss(self, scales_loss: bool) -> None:
+        self.scales_loss = scales_loss
+        self.state["loss_scale"] = mx.array(_FIRST_SCALE if scales_loss else 1.0)
 
     @property
     def scale(self) -> mx.array:
@@ -87,8 +98,21 @@ class Status:
         seen = seen or self.state
         if fault := seen["fault"].item():
             self.state["fault"] = mx.array(0)
-            raise RuntimeError(f"{_MESSAGES[Fault(fault)]} The update was not applied.")
+            raise self.error(Fault(fault))
+        self._transport.check_values(lambda: self._report_identical(seen))
         self._transport.check_values(lambda: self._report_skips(seen))
+
+    def error(self, fault: Fault) -> RuntimeError:
+        detail = self.details.get(fault, "")
+        return RuntimeError(f"{detail}{_MESSAGES[fault]} The update was not applied.")
+
+    def _report_identical(self, seen: dict[str, Any]) -> None:
+        if not self._told_identical and seen["identical"].item():
+            self._told_identical = True
+            warn(
+                "All ranks computed identical gradients, so they seem to train on the same rows, "
+                "and the extra machines add memory but no speed. Give each rank its own rows."
+            )
 
     def _report_skips(self, seen: dict[str, Any]) -> None:
         if (skipped := seen["skipped"].item()) <= self.reported:

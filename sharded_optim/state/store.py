@@ -4,6 +4,7 @@ All of them are read and written here, a piece at a time and as plain values. Ho
 encoded and where they lie is the store's own affair.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import mlx.core as mx
 
 from ..distributed.cluster import Cluster
 from ..layout.encodings import Encoding
-from ..layout.pieces import Layout
+from ..layout.pieces import Layout, Tensor
 from ..layout.units import Param
 from ..plan.buckets import GRADIENT, KEPT, MASTER, Bucket, Kind, Plan
 
@@ -67,6 +68,19 @@ class Store:
         codes = self._encoding(bucket, kind).encode(values)
         self._codes[bucket, kind][piece][:] = codes
         return codes
+
+    def write_tensor(
+        self, bucket: Bucket, kind: Kind, tensor: Tensor, whole: mx.array
+    ) -> list[Any]:
+        """Replace this rank's part of one tensor."""
+        layout, stored = self.layout(bucket, kind), []
+        for index, _ in layout.places[tensor]:
+            shard = copy.copy(self.read(bucket, kind, index))
+            for segment in layout.pieces[index].held_by(self.comm.rank):
+                if segment.tensor is tensor:
+                    shard[segment.offset : segment.end] = segment.of(whole)
+            stored += self.write(bucket, kind, index, mx.contiguous(shard))
+        return stored
 
     def shards(self, bucket: Bucket, kind: Kind) -> list[mx.array]:
         return [self.read(bucket, kind, i) for i in range(len(self.layout(bucket, kind).pieces))]

@@ -109,6 +109,7 @@ class _FakeGroup(Double):
         if name == "all_gather":
             return mx.concatenate(parts) if x.ndim else mx.stack(parts)
         total = functools.reduce(_REDUCTIONS.get(name, mx.add), parts)
+        mx.eval(total)  # How it was summed is no part of the caller's graph.
         return mx.contiguous(mx.split(total, size)[rank]) if name == "sum_scatter" else total
 
     def send(self, x: mx.array, dst: int) -> mx.array:

@@ -4,17 +4,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.fanout import all_after, stack_rows, unstack
+from ..compat.fanout import all_after, unstack
 from ..compat.scheduling import depends
 from ..gather.backward import squared_norm
 from ..layout.pieces import Tensor
 from ..layout.units import flatten
 from ..plan.buckets import GRADIENT, Bucket
-from ..state.placeholders import RANK_SPREAD, NormCode
+from ..state.placeholders import RANK_SPREAD, NormCode, renew_placeholders
 from ..state.status import Fault
 from ..state.store import Store
 from ..state.sync import STEP, UPDATE, StepSync
 from .moments import Moments, Shards
+from .treatment import Treatment
 
 
 class Update:
@@ -30,10 +31,13 @@ class Update:
         self.comm, self.plan, self.status = store.comm, store.plan, sync.status
         self.max_grad_norm = max_grad_norm
         self._resident = [bucket for bucket in self.plan.trainable if not bucket.proxied]
-        self._averaged = False
+        self._averaged = self._mistreated = False
 
-    def __call__(self, tree: Any) -> None:
-        gradients = self._accept(tree)
+    def __call__(self, gradients: dict[Tensor, mx.array]) -> None:
+        """Apply what `accept` returned."""
+        # One node in front of the trainer's all_sums gives them one order on every rank.
+        self.comm.chain.follow(list(gradients.values()))
+        gradients = dict(zip(gradients, all_after(list(gradients.values()), self.comm.chain.tail)))
         shards, samples = self._resident_shards(gradients)
         factors, norm = self._agree(gradients, shards, samples)
         factors = factors / (self.comm.size * self.status.scale)
@@ -47,6 +51,7 @@ class Update:
         }
         true |= self._proxied_shards(factors * clip)
         self.discard()
+        renew_placeholders(self.plan.placeholders, self.code.state["passes"])
         if self.sync.compiling:
             self.moments.step(true, apply, compiling=True)
             self.sync.announce(STEP)
@@ -62,20 +67,23 @@ class Update:
         self.store.discard_gradients()
         self.code.clear()
 
-    def _accept(self, tree: Any) -> dict[Tensor, mx.array]:
+    def accept(self, tree: Any) -> dict[Tensor, mx.array]:
+        """Check the trainer's gradients, without evaluating them or changing any state."""
         flat, names = flatten(tree), dict(self.plan.names())
         for name in flat.keys() ^ names.keys():
             raise ValueError(
                 f"The gradients {'lack' if name in names else 'include'} {name}, unlike the "
                 "parameters that were trainable when the optimizer was wrapped. Pass them all, "
-                "as nn.value_and_grad returns them, and freeze parameters before you wrap."
+                "as nn.value_and_grad returns them, and freeze parameters before you wrap. For two "
+                "optimizers, wrap one mlx.optimizers.MultiOptimizer."
             )
         for name, param in names.items():
             shape = tuple(param.read().shape)
             if tuple(flat[name].shape) != shape:
                 raise ValueError(
                     f"The gradient of {name} has shape {flat[name].shape}, not {shape}. Take it "
-                    "with nn.value_and_grad of the wrapped model, or use stage=1."
+                    "with nn.value_and_grad of the wrapped model. Apply a mask or any other whole "
+                    "tensor in your optimizer's `apply_single` (docs/recipes.md), or use stage=1."
                 )
         if self.plan.placeholders and not self.code.pending:
             raise RuntimeError(
@@ -91,9 +99,24 @@ class Update:
             and self.comm.size > 1
             and self.comm.transport.has_summed(arrays[-1])
         )
-        # One node in front of the trainer's all_sums gives them one order on every rank.
-        self.comm.chain.follow(arrays)
-        return dict(zip(params, all_after(arrays, self.comm.chain.tail)))
+        gradients: dict[Tensor, mx.array] = dict(zip(params, arrays))
+        if self.plan.placeholders:
+            self._judge(gradients)
+        return gradients
+
+    def _judge(self, gradients: dict[Tensor, mx.array]) -> None:
+        """The verdict travels in the update's report, so that one rank's stops them all."""
+        treatment = Treatment(
+            [gradients[param] for param in self.plan.placeholders],
+            [gradients[param] for bucket in self._resident for param in bucket.params],
+            [p.read() for bucket in self.plan.buckets if bucket.proxied for p in bucket.params],
+            self.comm.chain.tail,
+        )
+        self._mistreated, cause = bool(treatment.objection), treatment.objection
+        self.status.details[Fault.TREATMENT] = cause and f"The loop's gradients depend on {cause}. "
+        if treatment.may_crash and cause:
+            self.discard()
+            raise self.status.error(Fault.TREATMENT)
 
     def _resident_shards(
         self, gradients: dict[Tensor, mx.array]
@@ -119,22 +142,24 @@ class Update:
         count = len(self.plan.placeholders)
         factors, norms, mistreated = mx.zeros(0), mx.zeros(0), mx.array(False)
         if count:
-            rows = stack_rows([gradients[param] for param in self.plan.placeholders]).astype(
-                mx.float32
-            )
+            rows, edited = self.code.collect([gradients[p] for p in self.plan.placeholders])
             norms, (factors, mistreated) = self.code.norms, self.code.decode(rows)
+            mistreated = mistreated | edited | self._mistreated
         squares = [mx.array(0.0), *(squared_norm(s) for held in shards.values() for s in held)]
-        head = mx.stack([mx.stack(squares).sum(), mistreated.astype(mx.float32)])
+        head = mx.stack([mx.stack(squares).sum(), mistreated, self.status.state["fingerprint"]])
         report = mx.concatenate([head, factors, *(s.astype(mx.float32) for s in samples)])
         reports = self.comm.table(report, "update")
-        resident, by_rank = reports[:, 0].sum(), reports[:, 2 : 2 + count]
-        factors = by_rank.mean(axis=0)
+        resident, by_rank = reports[:, 0].sum(), reports[:, 3 : 3 + count]
+        factors, prints = by_rank.mean(axis=0), reports[:, 2]
+        if self.comm.size > 1:
+            same = mx.all(prints == prints[0]) & (prints[0] > 0) & mx.isfinite(prints[0])
+            self.status.state["identical"] = same
         if count:
             uneven = mx.abs(by_rank - factors) > 3 * RANK_SPREAD * mx.abs(factors)
             finite = mx.isfinite(resident + mx.square(norms).sum())
             self.status.flag(Fault.TREATMENT, finite & (mx.any(reports[:, 1]) | mx.any(uneven)))
         if samples:
-            values = reports[:, 2 + count :]
+            values = reports[:, 3 + count :]
             apart = mx.abs(values - values[0]) > 1e-3 * mx.abs(values[0]) + 1e-12
             self.status.flag(Fault.NOT_AVERAGED, mx.isfinite(resident) & mx.any(apart))
         return factors, mx.sqrt(resident + mx.square(factors * norms).sum())

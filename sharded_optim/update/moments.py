@@ -38,18 +38,14 @@ class Moments:
         for bucket in store.plan.trainable:
             if _rule(bucket).needs == "tree":
                 self._trees.setdefault(_rule(bucket).optimizer, []).append(bucket)
+        self.sharded = [optimizer for optimizer in self.optimizers if optimizer not in self._trees]
         self._owners = self._share_out()
         self._previous: Shards = []
 
     def initialize(self, load: bool = True) -> None:
         """All ranks: make the state, a bucket at a time. Without `load` it is not evaluated."""
-        for optimizer in self.optimizers:
-            if optimizer not in self._trees:
-                # An earlier `init` left whole-sized state here.
-                for key in {param.name.partition(".")[0] for param in self.store.plan.params}:
-                    if isinstance(optimizer.state.get(key), dict | list):
-                        del optimizer.state[key]
-                optimizer.init({})
+        for optimizer in self.sharded:
+            optimizer.init({})
         for bucket in self.store.plan.trainable:
             for arrays in self._initialize(bucket, load) if _rule(bucket).needs != "tree" else ():
                 self.comm.chain.evaluate(arrays if load else [])
@@ -70,9 +66,8 @@ class Moments:
             optimizer: {name: copy.copy(value) for name, _, _, value in state_places(optimizer)}
             for optimizer in self.optimizers
         }
-        for optimizer in self.optimizers:
-            if optimizer not in self._trees:
-                optimizer.apply_gradients({}, {})  # Advances the step and the schedules.
+        for optimizer in self.sharded:
+            optimizer.apply_gradients({}, {})  # Advances the step and the schedules.
         for bucket, shards in gradients.items():
             if _rule(bucket).needs == "elements":
                 self.store.assign(
@@ -87,6 +82,18 @@ class Moments:
             for name, container, key, value in state_places(optimizer):
                 # State that an optimizer first makes in a skipped update starts from zero.
                 container[key] = mx.where(apply, value, old.get(name, mx.zeros_like(value)))
+
+    def wholes(self) -> Iterator[tuple[str, mx.array]]:
+        """All ranks: each master and moment, whole and by name. The store gives them up."""
+        for bucket, kinds in self.store.moments.items():
+            for kind in (k for k in (MASTER, *kinds) if self.store.holds(bucket, k)):
+                self.store.cluster.meet("changing the dtypes")
+                wholes = self._gather(
+                    self.store.layout(bucket, kind), self.store.shards(bucket, kind)
+                )
+                self.comm.chain.evaluate(list(wholes.values()))
+                self.store.clear(bucket, kind)
+                yield from ((tensor.name, whole) for tensor, whole in wholes.items())
 
     def _initialize(self, bucket: Bucket, load: bool) -> Iterator[Any]:
         """Stores the first state, yielding arrays for the caller to evaluate as it goes."""
@@ -205,5 +212,5 @@ def state_places(optimizer: Optimizer) -> list[tuple[str, Any, Any, mx.array]]:
     return [
         place
         for place in walk(optimizer.state)
-        if isinstance(place[3], mx.array) and not place[0].startswith(STATE_KEY)
+        if isinstance(place[3], mx.array) and type(place[1]) in (dict, list)
     ]

@@ -18,6 +18,8 @@ BROKEN = {
     "row": lambda matrix, index: matrix[index] + 0,
     "paced": lambda array, nodes: array + 0,
     "formula": lambda function, x: ((), True),
+    "History": lambda *_: None,
+    "as_subclass": lambda kind, array: kind(array),
     "frozen_keys": lambda module: module._renamed,
     "drops_out": lambda module: module._renamed,
     "schedules": lambda optimizer: {},

@@ -6,7 +6,7 @@ from copy import copy
 import mlx.core as mx
 import numpy as np
 
-from sharded_optim.compat import arrays, fanout, scheduling, transforms
+from sharded_optim.compat import arrays, fanout, history, scheduling, transforms
 from tests.support import cluster
 
 
@@ -108,11 +108,12 @@ def test_identity_changes_only_with_a_change_in_place():
 
 def all_sum_is_seen():
     x = mx.ones(2) * 2
-    return [arrays.follows_all_sum(y) for y in (x, mx.distributed.all_sum(x) / 2)]
+    total = mx.distributed.all_sum(x)
+    return [history.is_summed(y) for y in (x, total / 2, x / total, x / total.sum())]
 
 
 def test_an_all_sum_shows_in_the_graph(tmp_path):
-    assert cluster.launch(2, all_sum_is_seen, tmp_path) == [[False, True]] * 2
+    assert cluster.launch(2, all_sum_is_seen, tmp_path) == [[False, True, False, False]] * 2
 
 
 def test_one_gate_over_many_values_sees_and_replaces_every_cotangent():

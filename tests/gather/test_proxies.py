@@ -117,7 +117,9 @@ def test_grad_checkpoint_leaves_proxies_in_place(patched, kind):
         run = loop_run(model, optim.SGD(0.1), stage, steps=2, loss=loss, batch=batches)
         assert shapes[1:] == shapes[:-1]
         matrices = [shape for shape in shapes[0] if len(shape) > 1]  # Frozen vectors stay whole.
-        assert all(shape == (1, 3 + 2) for shape in matrices) == (stage == 3 and kind != "lora")
+        assert all(shape[1] == 2 or shape == (1, 8) for shape in matrices) == (
+            stage == 3 and kind != "lora"
+        )
         return run
 
     want, got = (run_ranks(2, lambda _, s=stage: train(s))[0] for stage in (0, 3))

@@ -51,6 +51,10 @@ def noisy(gradients):
     return tree_map(lambda g: g + 1e-3 * mx.random.normal(g.shape, key=mx.random.key(0)), gradients)
 
 
+def each(edit):
+    return lambda a, b: tree_map(edit, averaged(a, b))
+
+
 # Each takes the gradients of two micro-batches.
 RIGHT = {
     "Sum or mean of micro-batches": lambda a, b: times(0.5, averaged(a, b)),
@@ -70,6 +74,9 @@ WRONG = {
     "Dropping the last micro-batch": lambda a, b: averaged(a),
     "Clipping each micro-batch": lambda a, b: averaged(clipped(a), clipped(b)),
     "Clipping before averaging": lambda a, b: averaged(clipped(add(a, b))),
+    "A factor from the largest entry": each(lambda g: g / mx.abs(g).max()),
+    "A factor from the mean square": each(lambda g: g * mx.rsqrt(mx.square(g).mean())),
+    "Zeroing some rows": each(lambda g: (g.T * (mx.arange(len(g)) < 2)).T if g.ndim else g),
     "A weight per rank": lambda a, b: averaged(times(1 + 0.01 * rank(), add(a, b))),
 }
 
@@ -94,8 +101,8 @@ def trained(stage, combine, mode="eager", steps=2, **keywords):
 
 def snapshot(loop):
     """The weights, masters, moments, step and rate, as bytes."""
-    ours = loop.optimizer.state[STATE_KEY]
-    held = [ours["moments"], ours["model"]["store"]]
+    (ours,) = loop.optimizer.state[STATE_KEY]
+    held = [ours["moments"], ours["store"]]
     held += [loop.model.parameters(), loop.optimizer.step, loop.optimizer.learning_rate]
     return [models.as_numpy(array).tobytes() for _, array in tree_flatten(held)]
 
@@ -173,16 +180,16 @@ def test_weight_per_rank_is_caught_without_averaging_too(stage):
 
 
 def test_factor_computed_from_a_gradients_shape_needs_stage_one(record_property):
-    """The known gap: this is one factor per token, but not the one that the trainer meant."""
+    """The known gap: one factor per parameter, but not the one that the trainer meant."""
 
     def by_rms(a, b):
-        return tree_map(lambda g: g * mx.rsqrt(mx.square(g).mean()), averaged(a, b))
+        return tree_map(lambda g: g * g.size**0.5 / mx.linalg.norm(g), averaged(a, b))
 
     want, one, three = (trained(stage, by_rms, steps=1) for stage in (0, 1, 3))
     assert_same_run(one, want)
     with pytest.raises(AssertionError, match="off by"):
         assert_same_run(three, want)
-    name = "A factor computed from a gradient's size, mean or largest entry"
+    name = "A factor computed from a gradient's `.size` or shape"
     result = "works at stage 1; wrong and not detected at stages 2 and 3: put it in the optimizer"
     record_property("compatibility", ["Gradient treatments", name, result])
 
@@ -280,7 +287,7 @@ def test_micro_batches_that_cancel_raise_no_alarm(combine):
 
 @pytest.mark.parametrize("ranks", [1, 3, 8])
 def test_code_reads_the_factor_whatever_the_history_of_norms(ranks):
-    """2,000 tokens over 30 orders of magnitude, whose norms jump about and fall to zero."""
+    """2,000 placeholders over 30 orders of magnitude, whose norms jump about and fall to zero."""
     rng = np.random.default_rng(ranks)
     codes = [NormCode(rank, ranks) for rank in range(ranks)]
     for code in codes:

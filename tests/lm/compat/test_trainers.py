@@ -45,6 +45,10 @@ OTHERS = (
     "requests",
     "urllib3",
 )
+SAME_ROWS = (
+    "but it gives every rank the same rows, so an update sees only one rank's share of the batch, "
+    "with or without sharding. Stages 2 and 3 warn of that"
+)
 WORKS = "works, its own saves included"
 ROWS = models.rows(longest=30)
 
@@ -174,7 +178,8 @@ def others(tmp_path_factory):
 def test_other_package_equals_reference(name, title, others, record_property):
     for results in others:
         assert [results[f"{name}, stage {stage}"] for stage in (1, 2, 3)] == [None] * 3
-    record_property("compatibility", ["Trainers", title, WORKS])
+    result = f"{WORKS}; {SAME_ROWS}" if name == "dpo" else WORKS
+    record_property("compatibility", ["Trainers", title, result])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,34 @@
+"""Arrays to hand to a loop, which refuse the uses that would be lost or would mean nothing."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from ..compat.arrays import as_subclass
+
+_IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "imod", "imatmul")
+_BINARY = ("add", "sub", "mul", "truediv", "pow")
+_ARITHMETIC = (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "abs", "lt", "le", "gt", "ge")
+
+
+def guard(refuse: Callable[[], None], has_values: bool) -> Callable[[mx.array], mx.array]:
+    """A function that gives a guarded twin of an array. `refuse` returns only while compiling."""
+
+    def in_place(self: mx.array, *_: Any) -> mx.array:
+        refuse()
+        return self
+
+    def arithmetic(self: mx.array, *_: Any) -> mx.array:
+        refuse()
+        return mx.array(math.nan)
+
+    methods = dict.fromkeys(_IN_PLACE, in_place) | dict.fromkeys(
+        () if has_values else _ARITHMETIC, arithmetic
+    )
+    kind = type(
+        "array", (mx.array,), {"__slots__": ()} | {f"__{k}__": v for k, v in methods.items()}
+    )
+    return partial(as_subclass, kind)

@@ -1,0 +1,153 @@
+"""The sharded moments under the keys of the plain optimizer's state, to reset or to load."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_flatten, tree_unflatten
+
+from ..compat.transforms import tracing, value_of
+from ..layout.pieces import Tensor
+from ..layout.units import Param, flatten
+from ..plan.buckets import Bucket, Kind
+from ..plan.rules import STATE_KEY, state_of
+from ..state.guards import guard
+from ..state.store import Store
+from ..state.sync import StepSync
+
+_HOW = (
+    "To reset a moment, assign mx.zeros_like of it to its key. To load moments, assign a plain "
+    "optimizer's whole state to optimizer.state. To save them, use save_checkpoint."
+)
+
+
+class _Entry(MutableMapping[str, mx.array], dict[str, mx.array]):  # type: ignore[misc, metaclass]
+    """One parameter's state. To `mx.compile` and `mx.eval`, which read a dict's own storage, it is
+    empty. To Python it holds placeholders, and an assignment reaches the shards at once."""
+
+    def __init__(self, shown: dict[str, mx.array], assign: Callable[[str, Any], None]) -> None:
+        self.shown, self._assign = shown, assign
+
+    def __getitem__(self, key: str) -> mx.array:
+        return self.shown[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._assign(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        self._assign(key, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shown)
+
+    def __len__(self) -> int:
+        return len(self.shown)
+
+    def clear(self) -> None:
+        for key in self.shown:
+            del self[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({key: copy.copy(value) for key, value in self.shown.items()},)
+
+
+class _Moment(NamedTuple):
+    bucket: Bucket
+    kind: Kind
+    tensor: Tensor
+    param: Param
+
+
+class PlainState:
+    """The part of one inner optimizer's state that is in the store."""
+
+    def __init__(self, optimizer: Optimizer, store: Store, sync: StepSync) -> None:
+        self.optimizer, self._store, self._sync = optimizer, store, sync
+        self._moments: dict[str, _Moment] = {}
+        self._entries: dict[str, _Entry] = {}
+        self._names = {name for param in store.plan.params for name in param.names}
+        self._roots = {name.partition(".")[0] for name in self._names}
+        guarded = guard(lambda: sync.refuse(ValueError(f"This moment is sharded. {_HOW}")), False)
+        for bucket in (b for b in store.plan.trainable if b.rule and b.rule.optimizer is optimizer):
+            params = {param.name: param for param in bucket.params}
+            for kind, layout in store.moments[bucket].items():
+                for tensor in layout.tensors:
+                    param = params[tensor.name.removesuffix(f"/{kind.name}")]
+                    self._moments[f"{param.name}.{kind.name}"] = _Moment(
+                        bucket, kind, tensor, param
+                    )
+                    entry = _Entry({}, partial(self._assign, param.name))
+                    shown = self._entries.setdefault(param.name, entry).shown
+                    shown[kind.name] = guarded(mx.full((1,) * len(tensor.shape), math.nan))
+
+    def read(self, state: dict[str, Any]) -> dict[str, mx.array | None]:
+        """Check a plain optimizer's state. Gives each moment that it changes, None to reset it."""
+        given = flatten({key: value for key, value in state.items() if key != STATE_KEY})
+        for name in given:
+            owners = itertools.accumulate(name.split("."), lambda a, b: f"{a}.{b}")
+            if "." in name and name not in self._moments and self._names.isdisjoint(owners):
+                raise ValueError(
+                    f"This {type(self.optimizer).__name__} has already stepped on another model: "
+                    f"it has state for {name}. Wrap a new optimizer."
+                )
+        changes = {name: given.get(name) for name in self._moments}
+        return {n: v for n, v in changes.items() if self._changes(n, v)}
+
+    def write(self, changes: Mapping[str, mx.array | None], evaluate: bool = True) -> None:
+        for name, value in changes.items():
+            bucket, kind, tensor, param = self._moments[name]
+            if value is None:
+                value = state_of(self.optimizer, mx.zeros(param.shape, bucket.master_dtype))[
+                    kind.name
+                ]
+            whole = value if value.shape == tensor.shape else mx.zeros(tensor.shape)
+            stored = self._store.write_tensor(bucket, kind, tensor, whole)
+            mx.eval(stored if evaluate else [])
+
+    def assign(self, state: dict[str, Any], changes: Mapping[str, mx.array | None]) -> None:
+        """`optimizer.state = state`, given what `read` returned for it."""
+        self.write(changes)
+        self.optimizer.state.update({k: v for k, v in state.items() if isinstance(v, mx.array)})
+        self.show()
+
+    def show(self) -> None:
+        self.hide()
+        self.optimizer.state.update(tree_unflatten(list(self._entries.items())) or {})
+
+    def hide(self) -> None:
+        for root in self._roots:
+            if isinstance(self.optimizer.state.get(root), dict | list):
+                del self.optimizer.state[root]
+
+    def follow(self) -> None:
+        """Take in the changes of a loop that has replaced whole branches of the state."""
+        leaves = tree_flatten(self.optimizer.state, is_leaf=lambda leaf: isinstance(leaf, _Entry))
+        found = dict(leaves)
+        if any(found.get(name) is not entry for name, entry in self._entries.items()):
+            if tracing():
+                raise ValueError(f"A branch of optimizer.state was replaced. {_HOW}")
+            self.assign({}, self.read(self.optimizer.state))
+
+    def _assign(self, param: str, key: str, value: Any) -> None:
+        try:
+            if self._changes(name := f"{param}.{key}", value):
+                self.write({name: value}, evaluate=False)
+        except ValueError as error:
+            self._sync.refuse(error)
+
+    def _changes(self, name: str, value: Any) -> bool:
+        """Whether `value` is a new value for the moment, and not its own placeholder."""
+        if (moment := self._moments.get(name)) and value is None:
+            return True
+        if moment and isinstance(value, mx.array):
+            if value is self._entries[moment.param.name].shown[moment.kind.name]:
+                return False
+            whole = value.shape == moment.tensor.shape
+            if value_of(mx.any(mx.isnan(value) if whole else value)) is False:
+                return True
+        raise ValueError(f"The optimizer's {name} was given a value that it cannot take. {_HOW}")

@@ -1,0 +1,181 @@
+"""Judging, from the graph, what a loop has done to the placeholders' gradients.
+
+A placeholder's gradient has the true gradient's norm and nothing else of it. So a loop may sum
+them, average them, test them for overflow, and scale them by scalars that see them only through
+that norm. All else is refused. What the loop has already evaluated has no graph: there the check
+entries of `state/placeholders.py` decide.
+"""
+
+import enum
+import re
+
+import mlx.core as mx
+
+from ..compat.history import SOURCE_MARK, History, Node
+from ..compat.transforms import Arrays
+
+_RESHAPES = {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims", "AsType", "Copy"}
+_PASSING = _RESHAPES | {"StopGradient", "Contiguous", "Negative", "Sum AllReduce"}
+_LINEAR = _PASSING | {"Add", "Subtract", "Multiply", "Divide", "Select", "Sum", "Concatenate"}
+
+
+class _Is(enum.Enum):
+    """What an array is to the true gradients."""
+
+    FREE = enum.auto()  # It has the value that it would have with the plain optimizer.
+    GRADIENT = enum.auto()
+    JOINED = enum.auto()  # Gradients stacked, or laid end to end.
+    SQUARES = enum.auto()
+    TOTAL = enum.auto()  # A sum of squares. It is free, unless it is the start of a mean.
+    EQUALS = enum.auto()  # Half of a test for infinity, or else a comparison with no meaning.
+    FINITE = enum.auto()
+    WEIGHT = enum.auto()
+    WRONG = enum.auto()
+
+
+class Treatment:
+    """`objection` names the first operation that is not known to be right, if there is one."""
+
+    def __init__(
+        self, placeholders: Arrays, residents: Arrays, weights: Arrays, backward: mx.array
+    ) -> None:
+        """From both kinds of gradient, the weights' placeholders, and backward's last link."""
+        history = History([*placeholders, *residents, *weights], [backward])
+        self._makers, gradients = (
+            history.makers,
+            history.names[: len(placeholders) + len(residents)],
+        )
+        self._roles = dict.fromkeys(history.names[len(gradients) :], _Is.WEIGHT)
+        # The arrays through which the placeholders' gradients reach the update.
+        self._carriers = set(history.names[: len(placeholders)])
+        self._messages: set[str] = set()
+        self._mixed, self._first_wrong = bool(residents), ""
+        # MLX does not check indices, and these would be meant for the whole tensor.
+        self.objection, self.may_crash = "", False
+        self._trace_back(history.names[: len(placeholders)])
+        for node in history.nodes:
+            self._follow(node)
+        if any(self._role(name) not in (_Is.FREE, _Is.GRADIENT) for name in gradients):
+            self.objection = self._first_wrong or "an elementwise product or test"
+
+    def _role(self, name: str) -> _Is:
+        return self._roles.get(name, _Is.FREE)
+
+    def _kind(self, name: str) -> str:
+        return self._makers[name].kind if name in self._makers else ""
+
+    def _is_source(self, node: Node) -> bool:
+        """Whether backward handed out this node's results: see `mark_source`."""
+        return node.kind == "Depends" and self._kind(node.inputs[-1]) == SOURCE_MARK
+
+    def _is_cut(self, node: Node) -> bool:
+        """Whether this takes gradients back out of a message of `average_gradients`."""
+        if node.kind not in ("Split", "Slice"):
+            return False
+        message = self._source_of(node.inputs[0], {"Divide", "Multiply", "Sum AllReduce"})
+        return self._kind(message) in ("Concatenate", "")
+
+    def _trace_back(self, names: list[str]) -> None:
+        """Follow each gradient to its sources, and note those that have been evaluated."""
+        pending = list(names)
+        while pending:
+            if (node := self._makers.get(name := pending.pop())) is None:
+                self._roles.setdefault(name, _Is.GRADIENT)
+                continue
+            if self._is_source(node) or node.kind == "Full" or node.kind.startswith("Compiled"):
+                continue
+            inputs = node.inputs[node.kind == "Select" :]
+            if node.kind == "Depends":
+                inputs = [inputs[node.outputs.index(name)]]
+            elif node.kind == "Concatenate" and self._mixed:
+                # Real gradients are the loop's to change, and we cannot tell which these are.
+                inputs = [
+                    n for n in inputs if self._kind(self._source_of(n, _RESHAPES)) == "Broadcast"
+                ]
+            elif self._is_cut(node):
+                self._messages.update(inputs)
+            elif node.kind not in _LINEAR:
+                # `g[:, :16] = 0` covers a whole placeholder, and leaves only a broadcast zero.
+                self.objection = "an assignment" if node.kind == "Broadcast" else node.kind
+                inputs = inputs[:1]
+            arrays = [name for name in inputs if self._kind(name) != "Broadcast"] or inputs
+            pending += (name for name in arrays if name not in self._carriers)
+            self._carriers.update(arrays)
+
+    def _follow(self, node: Node) -> None:
+        """Give the node's results their roles."""
+        roles = [self._role(name) for name in node.inputs]
+        if self._is_source(node):
+            results = [_Is.GRADIENT] * len(node.outputs)
+        elif self._is_cut(node) and node.inputs[0] in self._messages and roles[0] is not _Is.WRONG:
+            ours = (name in self._carriers or not self._mixed for name in node.outputs)
+            results = [_Is.GRADIENT if one else _Is.FREE for one in ours]
+        elif node.kind == "CustomTransforms" or all(role is _Is.FREE for role in roles):
+            return  # Weights' placeholders pass through our own gates on their way to the loss.
+        elif node.kind == "Depends":
+            results = roles
+        else:
+            results = [self._result(node, roles)] * len(node.outputs)
+            self.may_crash |= node.kind.startswith(("Scatter", "Gather"))
+            if results[0] is _Is.WRONG and not self._first_wrong:
+                weight = _Is.WEIGHT in roles
+                self._first_wrong = "a value of model.parameters()" if weight else node.kind
+        self._roles.update((n, r) for n, r in zip(node.outputs, results) if r is not _Is.FREE)
+
+    def _result(self, node: Node, roles: list[_Is]) -> _Is:
+        kind, first = node.kind, roles[0]
+        used = set(roles) - {_Is.FREE}
+        if _Is.WRONG in used or _Is.WEIGHT in used:
+            return first if kind in ("Copy", "StopGradient") else _Is.WRONG
+        if kind in _PASSING or kind == "Transpose":
+            return first
+        if used == {_Is.TOTAL}:
+            # MLX takes a mean by multiplying a sum by a constant, here one over the wrong size.
+            scale = self._source_of(node.inputs[-1], {"Broadcast"})
+            mean = kind == "Multiply" and first is _Is.TOTAL and scale not in self._makers
+            return _Is.WRONG if mean and roles[1] is _Is.FREE else _Is.FREE
+        used -= {_Is.TOTAL}
+        if used == {_Is.SQUARES}:
+            return {"Sum": _Is.TOTAL, "Add": _Is.SQUARES}.get(kind, _Is.WRONG)
+        if used <= {_Is.EQUALS, _Is.FINITE}:
+            if kind in ("And", "Or", "Sum") and first is _Is.FINITE:
+                return _Is.FREE
+            return (
+                _Is.FINITE if kind.startswith("Logical") or kind == "BitwiseInvert" else _Is.WRONG
+            )
+        if kind == "Select" and first in (_Is.FREE, _Is.EQUALS, _Is.FINITE):
+            used, roles = used - {first}, roles[1:]
+        if not used <= {_Is.GRADIENT, _Is.JOINED}:
+            return _Is.WRONG
+        return self._of_gradients(node, roles)
+
+    def _of_gradients(self, node: Node, roles: list[_Is]) -> _Is:
+        kind, role = node.kind, _Is.JOINED if _Is.JOINED in roles else _Is.GRADIENT
+        once = sum(role in (_Is.GRADIENT, _Is.JOINED) for role in roles) == 1
+        by_scalar = once and roles[0] is role
+        with_itself = len({self._source_of(n, _RESHAPES | {"Transpose"}) for n in node.inputs}) == 1
+        if kind in ("Add", "Subtract", "Select") or (kind == "Multiply" and once):
+            return role
+        if kind.startswith("Compiled"):
+            # A fused kernel's wiring is hidden. It is elementwise, so the check entries see it.
+            return _Is.SQUARES if re.search("(Square|Power)$", kind) else role
+        if kind == "Square" or (kind, by_scalar) == ("Power", True):
+            return _Is.SQUARES
+        results = {
+            ("Divide", by_scalar): role,
+            ("Concatenate", True): _Is.JOINED,
+            ("Sum", role is _Is.JOINED): _Is.GRADIENT,
+            ("Multiply", with_itself): _Is.SQUARES,
+            (
+                "Matmul",
+                with_itself and all(self._kind(n) in _RESHAPES for n in node.inputs),
+            ): _Is.TOTAL,
+            ("NotEqual", with_itself): _Is.FINITE,
+            ("Equal", once): _Is.EQUALS,
+        }
+        return results.get((kind, True), _Is.WRONG)
+
+    def _source_of(self, name: str, through: set[str]) -> str:
+        while self._kind(name) in through:
+            name = self._makers[name].inputs[0]
+        return name
