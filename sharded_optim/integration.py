@@ -10,15 +10,19 @@ from typing import Any
 import mlx.core as mx
 
 from .checkpoint import files
-from .compat.arrays import drop_buffer, random_words, set_random_key
+from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.library import drops_out, schedules
+from .compat.scheduling import depends, paced
+from .compat.transforms import tracing, with_vjp
 from .distributed.cluster import Cluster
 from .distributed.watchdog import die_soon
 from .errors import RankWarning, warn
+from .gather.proxies import as_call_of, plain_class
 from .optimizer import ShardedOptimizer
 from .plan import options as declared
 from .plan.memory import Costs, costs, machine_memory, size_text
 from .plan.rules import inner_optimizers
+from .sharding import Replacements
 from .simulate.estimate import Estimate, Peak
 from .state import progress
 from .state.loading import fetch
@@ -30,16 +34,23 @@ __all__ = [
     "Handle",
     "Peak",
     "RankWarning",
+    "as_call_of",
     "declared",
+    "depends",
     "die_soon",
     "drop_buffer",
     "files",
     "machine_memory",
+    "paced",
+    "plain_class",
     "progress",
+    "random_key",
     "random_words",
     "set_random_key",
     "size_text",
+    "tracing",
     "warn",
+    "with_vjp",
 ]
 
 
@@ -69,8 +80,8 @@ class Handle:
         checkpoints = self._sharding.checkpoints
         return sum(entry.nbytes for entry in checkpoints.weight_entries()), checkpoints.nbytes()
 
-    def save_weights(self, paths: Sequence[Path]) -> None:
-        self._sharding.save_weights(paths)
+    def save_weights(self, paths: Sequence[Path], instead: Replacements | None = None) -> None:
+        self._sharding.save_weights(paths, instead)
 
     def whole_weights(self) -> Iterator[dict[str, mx.array]]:
         """All ranks: the sharded trainable weights by name, a bucket at a time."""

@@ -22,7 +22,7 @@ from .distributed.backends import Group
 from .distributed.cluster import Cluster
 from .errors import warn
 from .layout.units import survey
-from .plan.buckets import Plan
+from .plan.buckets import LEAN_MOMENTS, Plan
 from .plan.facts import facts_of
 from .plan.memory import fit, footprint, machine_memory, size_text
 from .plan.options import OPTIONS, Options, check_options, with_defaults
@@ -188,6 +188,7 @@ class ShardedOptimizer(Optimizer):
         self._sharding.settle("load_checkpoint()")
         extra = self._sharding.checkpoints.load(Path(folder))
         self.discard_gradients()
+        self._sharding.sync.version += 1
         renew_placeholders(self._sharding.plan.placeholders, mx.array(0))
         return extra
 
@@ -234,6 +235,12 @@ def _remark(plan: Plan, rank: int, budget: int | None) -> None:
         warn(
             "Stage 1 cannot scale the loss of a float16 model, so small gradients will underflow. "
             "Use stage 2 or 3, or bfloat16."
+        )
+    kinds = {type(bucket.rule.optimizer) for bucket in plan.buckets if bucket.rule and bucket.lean}
+    for name in sorted(kind.__name__ for kind in kinds - LEAN_MOMENTS.keys()):
+        warn(
+            f"lean_state shrinks the moments of Adam, AdamW, Lion and SGD only. {name} keeps exact "
+            "moments, with 24-bit masters."
         )
     if plan.placeholders and not _trainer_hooks():
         warn(

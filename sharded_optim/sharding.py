@@ -4,7 +4,7 @@ import contextlib
 import enum
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,8 @@ from .update.plain_state import PlainState
 _owners: "weakref.WeakValueDictionary[int, Sharding]" = weakref.WeakValueDictionary()
 
 
+# By module path: the lazy arrays to save in the place of that module's trainable weights.
+Replacements = Mapping[str, Callable[[], dict[str, mx.array]]]
 _LEAVING = "the end of gathered()"
 
 
@@ -76,9 +78,12 @@ class Sharding:
         self.proxies: Proxies | None = None
         self._held: dict[str, Any] = {"plans": mx.zeros(0)}
         self._assemble(plan)
-        # What an optimizer that has stepped brings with it.
-        stepped = (s for s in self._plain if s.optimizer.state.get("step", mx.array(0)).item())
-        self._earlier = {plain: plain.read(plain.optimizer.state) for plain in stepped}
+        # The moments that the optimizer brings with it. Unless it has stepped, none would be lost.
+        self._earlier: dict[PlainState, dict[str, mx.array | None]] = {}
+        for plain in self._plain:
+            stepped = plain.optimizer.state.get("step", mx.array(0)).item()
+            with contextlib.suppress(*[ValueError] * (not stepped)):
+                self._earlier[plain] = plain.read(plain.optimizer.state)
 
     def start(self, load: bool = True) -> None:
         """Without `load`, as for the planner, no weight is read and nothing is evaluated."""
@@ -142,7 +147,7 @@ class Sharding:
             accepted = self._update.accept(gradients)
         except (ValueError, RuntimeError) as found:
             error = found
-        if not self.sync.admits_update(error):
+        if not self.sync.admits_update(error, self.plan.stage):
             self.discard_gradients()
             return
         for param, weight in weights.items():
@@ -179,16 +184,17 @@ class Sharding:
             yield
             return
         self.settle("gathered()")
+        placeholders = {param: param.read() for param in self.plan.placeholders}
         self._restore()
         structure = Structure(self.model, self.plan.params)
         self._phase = _Phase.GATHERED
         try:
             yield
         except Exception as error:
-            self._leave_gathered(structure, error)
+            self._leave_gathered(structure, placeholders, error)
             raise
         else:
-            self._leave_gathered(structure, None)
+            self._leave_gathered(structure, placeholders, None)
         finally:
             if self._phase is _Phase.GATHERED:
                 self._phase = _Phase.SHARDED
@@ -208,10 +214,13 @@ class Sharding:
         self._phase = _Phase.RETIRED
         mx.clear_cache()
 
-    def save_weights(self, paths: Sequence[Path]) -> None:
+    def save_weights(self, paths: Sequence[Path], instead: Replacements | None = None) -> None:
         self.settle("save_trainable_weights()", gathered_too=True)
         self.cluster.comm.transport.before_save()
         entries = self.checkpoints.weight_entries()
+        for path, compute in (instead or {}).items():
+            entries = [entry for entry in entries if not entry.name.startswith(f"{path}.")]
+            entries += (tensorfile.computed(f"{path}.{k}", v) for k, v in compute().items())
         tensorfile.write(self.cluster, paths, entries, "saving the weights")
 
     def _assemble(self, plan: Plan) -> None:
@@ -281,7 +290,9 @@ class Sharding:
         if self.proxies:
             self.proxies.remove()
 
-    def _leave_gathered(self, structure: Structure, error: Exception | None) -> None:
+    def _leave_gathered(
+        self, structure: Structure, placeholders: dict[Param, mx.array], error: Exception | None
+    ) -> None:
         if self._phase is _Phase.RETIRED:
             return
         structure.restore_modules()
@@ -297,8 +308,11 @@ class Sharding:
                 failure = failure or refused
             else:
                 self._move_to(plan)
-        structure.forget()
+        unchanged = structure.release()
         self._shard()
+        # A loop that has kept the placeholders may go on using them.
+        for param in placeholders if unchanged else ():
+            param.write(placeholders[param])
         self.cluster.meet(_LEAVING, error=failure)
 
     def _plan_again(self) -> Plan:

@@ -102,6 +102,7 @@ def a_reset_is_followed(stage, mode):
         lambda entry: entry.update(v=0.5 * entry["v"]),
         lambda entry: entry.update(v=mx.clip(entry["v"], -1, 1)),
         lambda entry: entry["v"].__setitem__(0, 0),
+        lambda e: e.update(v=mx.where((mx.arange(len(e["v"])) < 5)[:, None], 0, e["v"])),
     ],
 )
 def test_another_edit_of_a_moment_is_refused_with_nothing_lost(edit):
@@ -110,6 +111,14 @@ def test_another_edit_of_a_moment_is_refused_with_nothing_lost(edit):
             edit(loop.optimizer.state["first"]["weight"])
 
     assert_same_run(with_a_change(3, change), with_a_change(0, lambda _: None))
+
+
+def test_a_copy_of_the_state_from_before_an_update_is_refused():
+    loop = Loop(sgd(), 3)
+    kept = tree_map(lambda x: x, loop.optimizer.state)
+    loop.step(0)
+    with pytest.raises(ValueError, match="save_checkpoint"):
+        loop.optimizer.state = kept
 
 
 def test_a_sharded_optimizers_flattened_state_does_not_pass_for_a_plain_one():
@@ -130,7 +139,10 @@ def from_a_plain_state(stage, make, when="before"):
     plain = Loop(make(), 0)
     plain.step(0), plain.step(1)
     optimizer, saved = make(), tree_unflatten(tree_flatten(plain.optimizer.state))
-    if when == "before":
+    if when == "restarted":
+        for inner in saved.get("states", [saved]):
+            inner["step"] = mx.array(0, mx.uint64)
+    if when != "after":
         optimizer.state = saved
     loop = Loop(optimizer, stage, model=plain.model)
     if when == "after":
@@ -139,7 +151,7 @@ def from_a_plain_state(stage, make, when="before"):
     return loop.result()
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("when", ["before", "after", "restarted"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_plain_optimizers_state_is_taken_over(name, when):
     assert_equal_on_fake_ranks(lambda s: from_a_plain_state(s, OPTIMIZERS[name], when), 2, (1, 3))

@@ -130,13 +130,11 @@ class Checkpoints:
         entries = [Entry(f"{prefix}/{t.name}", t, dtype, layout, read) for t in layout.tensors]
 
         def take(shards: Iterator[mx.array]) -> Any:
-            masters = []
+            if not self.store.holds(bucket, kind):
+                return self.store.regather(bucket, list(shards))
             for piece, shard in enumerate(shards):
-                if self.store.holds(bucket, kind):
-                    mx.eval(self.store.write(bucket, kind, piece, shard))
-                if kind == MASTER and not bucket.transient:
-                    masters.append(shard)
-            return masters and self.store.regather(bucket, masters)
+                mx.eval(self.store.write(bucket, kind, piece, shard))
+            return kind == MASTER and self.store.regather(bucket, [])
 
         return _Part(entries, take)
 

@@ -15,6 +15,7 @@ import mlx.core as mx
 
 from ..compat.arrays import raw_bytes
 from ..distributed.cluster import Cluster
+from ..layout.partition import Partition
 from ..layout.pieces import Layout, Tensor, dtype_name
 from ..state.progress import track
 from .files import check_not_folder, flush_to_disk, partial_of, publish, writing
@@ -43,6 +44,14 @@ class Entry:
     @property
     def nbytes(self) -> int:
         return self.tensor.size * self.dtype.size
+
+
+def computed(name: str, whole: mx.array) -> Entry:
+    """An entry for a lazy array that all ranks compute. It is freed once it has been written."""
+    tensor = Tensor(name, tuple(whole.shape), whole.dtype)
+    layout = Layout([tensor], Partition(1))
+    pieces = dict(enumerate(layout.pack({tensor: whole}, tensor.dtype)))
+    return Entry(name, tensor, tensor.dtype, layout, pieces.pop)
 
 
 def header_of(entries: Sequence[Entry]) -> dict[str, Any]:

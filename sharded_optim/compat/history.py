@@ -44,7 +44,7 @@ class History:
         mx.export_to_dot(dot, last)
         text = dot.getvalue()
         first, *names = _INPUT.findall(text, text.rindex("[label"))
-        self.known, self.names = names[: len(known)], names[len(known) :]
+        self.names = names[len(known) :]
         found = _OPERATION.findall(text, text.index(f'"{first}"'))
         self.nodes = [Node(k, _INPUT.findall(i), _OUTPUT.findall(o)) for k, i, o in found[:-1]]
         self.makers = {name: node for node in self.nodes for name in node.outputs}

@@ -53,7 +53,7 @@ def _reads_history() -> bool:
     known = mx.exp(mx.ones(2))
     history = History([mark_source(depends([known], [known])[0].sum().astype(mx.int32))], [known])
     kinds = [node.kind for node in history.nodes]
-    made = history.nodes[0].inputs == history.known and history.names[0] in history.makers
+    made = len(history.nodes[0].inputs) == 1 and history.names[0] in history.makers
     return made and kinds[-5:] == ["Depends", "Sum", "Squeeze", "AsType", SOURCE_MARK]
 
 

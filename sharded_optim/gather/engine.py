@@ -21,7 +21,7 @@ from ..compat.transforms import Arrays, from_compile, tracing, with_vjp
 from ..errors import warn
 from ..layout.pieces import Tensor
 from ..layout.units import Param, modules_of
-from ..plan.buckets import KEPT, MASTER
+from ..plan.buckets import KEPT
 from ..state.guards import guard
 from ..state.placeholders import NormCode
 from ..state.store import Store
@@ -69,6 +69,7 @@ class Engine:
         self._fixed = guard(lambda: sync.refuse(refusal("This weight")), has_values=True)
         # The placeholders as they were before the open pass's transform replaced them.
         self._before: Mapping[Param, mx.array] = {}
+        self._shown: Mapping[Param, mx.array] = {}
         self.reset()
         sync.on_boundary = self._cross_boundary
 
@@ -90,6 +91,11 @@ class Engine:
                 self.reset()
             self._put_back()
 
+    def note_shown(self) -> None:
+        """A loop has asked for the parameters. These are the ones to put back after its pass."""
+        if self.backward is None:
+            self._shown = {param: param.read() for param in self.store.plan.placeholders}
+
     def rebound(self, is_root: bool, before: Mapping[Param, mx.array]) -> None:
         """The model has new placeholders. At the root, under a transform, a pass begins."""
         self._open.clear()
@@ -98,7 +104,8 @@ class Engine:
             self.backward.edits.forget_reads()
         if is_root and self.backward is None and tracing():
             self._begin_pass()
-            self._before = {param: before[param] for param in self.store.plan.placeholders}
+            self._before = self._shown or {p: before[p] for p in self.store.plan.placeholders}
+            self._shown = {}
 
     def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
         if module is self._leaf:
@@ -158,7 +165,7 @@ class Engine:
         gathered.assigned[param] = value
 
     def _cross_boundary(self) -> None:
-        self._before = {}  # `mx.compile` has put its own arrays in the model.
+        self._before = self._shown = {}  # `mx.compile` has put its own arrays in the model.
         self.reset()
 
     def _put_back(self) -> None:
@@ -265,7 +272,10 @@ class Engine:
         flats = [
             store.shards(b, KEPT)
             if b.kept
-            else [self.comm.gather(s, b.label, b.compute_dtype) for s in store.shards(b, MASTER)]
+            else [
+                self.comm.gather(s, b.label, b.compute_dtype)
+                for s in store.weights(b, self.comm.chain.tail)
+            ]
             for b in buckets
         ]
         wholes: dict[Tensor, mx.array] = {}

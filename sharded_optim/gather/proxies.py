@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -70,6 +71,8 @@ class Proxies:
 
     def shown(self, module: Module, tree: Any, real: bool = False) -> Any:
         """The module's `tree`, with guarded placeholders or, if `real`, gathered weights."""
+        if module is self.model:
+            self.engine.note_shown()
         below = filter(self._is_proxied, self._below.get(id(module), ()))
         params = {id(param.read()): param for param in below}
 
@@ -114,6 +117,8 @@ class Proxies:
         proxies, engine, sites = self, self.engine, self.engine.sites
 
         class Proxy(base):  # type: ignore[misc]
+            _proxy_of = base, engine
+
             def __getitem__(self, key: str) -> Any:
                 param = sites.get(id(self), {}).get(key)
                 return proxies._read(param) if param else base.__getitem__(self, key)
@@ -151,7 +156,8 @@ class Proxies:
             def parameters(self) -> Any:
                 # The loss itself may want the weights, for a penalty. A module's call wants
                 # placeholders, to pass them through `mx.checkpoint`.
-                real = bool(engine.backward) and tracing() and not (engine.in_call or in_backward())
+                in_loss = self is proxies.model and bool(engine.backward) and tracing()
+                real = in_loss and not (engine.in_call or in_backward())
                 return proxies.shown(self, base.parameters(self), real)
 
             def __repr__(self) -> str:
@@ -195,3 +201,15 @@ class Proxies:
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(Proxy, name, getattr(base, name))
         return Proxy
+
+
+def plain_class(module: Module) -> type:
+    """The module's own class, without its proxy."""
+    return typing.cast(type, getattr(type(module), "_proxy_of", [type(module)])[0])
+
+
+def as_call_of(model: Module, function: Callable[[], Any]) -> Any:
+    """Run `function`, which uses the model's parts, as if it were the model's own call."""
+    if (proxy := getattr(type(model), "_proxy_of", None)) is None:
+        return function()
+    return proxy[1].call(lambda _: function(), model, {})

@@ -1,6 +1,5 @@
 """What may be put in a sharded weight's place: its present placeholder, and nothing else."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,7 @@ from ..compat.history import History
 from ..compat.transforms import from_compile, in_backward
 from ..layout.units import Param
 
-# A transform's copies, a stopped gradient, and `mx.array(placeholder)`.
-_HARMLESS = re.compile(r"((Copy|StopGradient) )*(AsType )?((Copy|StopGradient) )*")
+_COPIES = {"Copy", "StopGradient"}
 
 
 def refusal(what: str) -> ValueError:
@@ -34,14 +32,22 @@ def check_rebinding(old: Mapping[Param, mx.array], new: Mapping[Param, Any]) -> 
     # In backward, `mx.checkpoint` runs again a function that was checked in forward.
     if not changed or in_backward():
         return
-    history = History([new[param] for param in changed], [old[param] for param in changed])
-    for param, name, source in zip(changed, history.names, history.known):
-        path = ""
-        while name != source and (node := history.makers.get(name)) and len(node.inputs) == 1:
-            name, path = node.inputs[0], f"{path}{node.kind} "
+    history = History([arrays[param] for param in changed for arrays in (new, old)])
+    for param, given, held in zip(changed, history.names[::2], history.names[1::2]):
+        # A model that is an argument of a transform holds that transform's copies itself.
+        held = _copied_from(history, held)
+        given = _copied_from(history, given)
+        if given != held and (node := history.makers.get(given)) and node.kind == "AsType":
+            given = _copied_from(history, node.inputs[0])  # `mx.array(placeholder)`
+        if given == held:
+            continue
         # A transform's copy of an evaluated array has no history, but it has the same buffer.
-        leaf = name not in history.makers and not from_compile([new[param], old[param]])
-        if not _HARMLESS.fullmatch(path):
+        pair = [new[param], old[param]]
+        if given in history.makers or from_compile(pair) or not same_buffer(*pair):
             raise refusal(param.name)
-        if name != source and not (leaf and same_buffer(new[param], old[param])):
-            raise refusal(param.name)
+
+
+def _copied_from(history: History, name: str) -> str:
+    while (node := history.makers.get(name)) and node.kind in _COPIES:
+        name = node.inputs[0]
+    return name

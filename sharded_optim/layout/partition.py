@@ -11,10 +11,11 @@ ALIGNMENT = 16
 @dataclass(frozen=True)
 class Partition:
     ranks: int
+    alignment: int = ALIGNMENT
 
     def padded(self, elements: int) -> int:
         """The size of the smallest piece that holds `elements` and gives aligned shards."""
-        step = self.ranks * ALIGNMENT
+        step = self.ranks * self.alignment
         return max(1, -(-elements // step)) * step
 
     def span(self, size: int, rank: int) -> range:

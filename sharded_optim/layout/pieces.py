@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..compat.scheduling import paced
-from .partition import ALIGNMENT, Partition
+from .partition import Partition
 
 # The cap on a message, in elements: 32 MiB of float32.
 PIECE_ELEMENTS = 2**23
@@ -120,7 +120,9 @@ class Layout:
 
     def __init__(self, tensors: Sequence[Tensor], partition: Partition) -> None:
         self.tensors, self.partition = tuple(tensors), partition
-        self.pieces = tuple(Piece(tuple(run), partition) for run in _runs(tensors))
+        self.pieces = tuple(
+            Piece(tuple(run), partition) for run in _runs(tensors, partition.alignment)
+        )
         self.places: dict[Tensor, list[tuple[int, Segment]]] = {t: [] for t in tensors}
         for index, piece in enumerate(self.pieces):
             for segment in piece.segments:
@@ -154,10 +156,10 @@ def join(parts: Sequence[mx.array]) -> mx.array:
     return parts[0] if len(parts) == 1 else mx.concatenate(list(parts))
 
 
-def _runs(tensors: Sequence[Tensor]) -> Iterator[list[Segment]]:
+def _runs(tensors: Sequence[Tensor], alignment: int) -> Iterator[list[Segment]]:
     run: list[Segment] = []
     for tensor in tensors:
-        offset = -(-run[-1].end // ALIGNMENT) * ALIGNMENT if run else 0
+        offset = -(-run[-1].end // alignment) * alignment if run else 0
         if run and offset + tensor.size > PIECE_ELEMENTS:
             yield run
             run, offset = [], 0

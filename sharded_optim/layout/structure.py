@@ -1,9 +1,11 @@
 """Noticing, and undoing, changes to a model that its shards cannot follow."""
 
+import copy
 from typing import Any
 
 from mlx.nn import Module
 
+from ..compat.arrays import identity
 from ..errors import warn
 from .pieces import dtype_name
 from .units import Param, flatten, walk
@@ -35,7 +37,7 @@ class Structure:
     """A model's modules and its weights, as they are now."""
 
     def __init__(self, model: Module, params: list[Param]) -> None:
-        self._weights = {param: param.read() for param in params}
+        self._weights = {param: copy.copy(param.read()) for param in params}
         self._branches = [place[1:] for place in walk(model) if isinstance(place[3], dict | list)]
 
     def moved(self) -> list[tuple[Any, Any, Any]]:
@@ -75,5 +77,7 @@ class Structure:
             if param.read().dtype != param.dtype:
                 param.write(old)
 
-    def forget(self) -> None:
-        self._weights = {}
+    def release(self) -> bool:
+        """Let go of the weights. Returns whether the model still holds those very values."""
+        weights, self._weights = self._weights, {}
+        return all(identity(param.read()) == identity(old) for param, old in weights.items())

@@ -41,15 +41,17 @@ def flatten(tree: Any) -> dict[str, Any]:
     return dict(tree_flatten(tree))
 
 
-def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any, Any]]:
+def walk(
+    node: Any, path: str = "", into: Callable[[Any], bool] = bool
+) -> Iterator[tuple[str, Any, Any, Any]]:
     """(path, container, key, value) for all that `Module.parameters` visits, in its order."""
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(node, Module) and str(key).startswith("_"):
             continue
         name = f"{path}.{key}" if path else str(key)
         yield name, node, key, value
-        if isinstance(value, dict | list):
-            yield from walk(value, name)
+        if isinstance(value, dict | list) and into(value):
+            yield from walk(value, name, into)
 
 
 def modules_of(model: Module) -> dict[str, Module]:

@@ -2,15 +2,15 @@
 
 import enum
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.nn import BatchNorm, Embedding, Module
-from mlx.optimizers import Optimizer
+from mlx.optimizers import SGD, Adam, AdamW, Lion, Optimizer
 
-from ..layout.encodings import Encoding
-from ..layout.partition import Partition
+from ..layout.encodings import BLOCK, Blocks8, Encoding, Float24
+from ..layout.partition import ALIGNMENT, Partition
 from ..layout.pieces import Layout, Tensor
 from ..layout.units import Param, walk
 from .options import FLOATS, Options, as_text
@@ -23,6 +23,14 @@ _ADAPTER_SHARE = 1 / 3
 # A tied embedding's gradient comes first and last in backward. Holding it whole in between saves
 # a reduce-scatter, and is done where it is at most this share of a rank's gradient shards.
 _DEFERRED_SHARE = 2 / 3
+
+# The optimizers whose moments may be lean, and for each moment whether it has a sign.
+LEAN_MOMENTS: dict[type, dict[str, bool]] = {
+    Adam: {"m": True, "v": False},
+    AdamW: {"m": True, "v": False},
+    Lion: {"m": True},
+    SGD: {"v": True},
+}
 
 
 class Residence(enum.Enum):
@@ -68,6 +76,7 @@ class Bucket:
     reduce_dtype: mx.Dtype
     # Whether its whole gradient may wait for that of another use, to be reduce-scattered once.
     defers_reduce: bool = False
+    lean: bool = False
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -102,7 +111,12 @@ class Bucket:
 
     def encoding(self, kind: Kind) -> Encoding:
         """How the masters, or one of the moments, are stored."""
-        return Encoding()
+        if not (self.lean and self.rule):
+            return Encoding()
+        if kind == MASTER:
+            return Float24()
+        signed = LEAN_MOMENTS.get(type(self.rule.optimizer), {}).get(kind.name)
+        return Encoding() if signed is None or self.rule.needs != "elements" else Blocks8(signed)
 
     def moments(self, partition: Partition) -> dict[Kind, Layout]:
         """The optimizer's state that can be sharded, as tensors named "<parameter>/<key>".
@@ -157,6 +171,8 @@ def make_plan(
     params: list[Param], optimizer: Optimizer, stage: int, partition: Partition, options: Options
 ) -> Plan:
     _check(params, stage, options)
+    # A block that shares a scale must lie within one tensor, and on one rank.
+    partition = replace(partition, alignment=BLOCK if options["lean_state"] else ALIGNMENT)
     rules = Rules(optimizer).assign({p: _master_dtype(p, options) for p in params if p.trainable})
     small = _is_small(params)
     groups: dict[Any, list[Param]] = {}
@@ -176,6 +192,7 @@ def make_plan(
         buckets.append(Bucket(unit, members, layout, rule, residence, master, compute, reduce))
     shards = sum(b.layout.shard_size(0) for b in buckets if b.rule and b.proxied)
     for bucket in buckets:
+        bucket.lean = options["lean_state"]
         affordable = bucket.layout.size <= _DEFERRED_SHARE * shards
         bucket.defers_reduce = affordable and isinstance(bucket.params[0].container, Embedding)
     return Plan(stage, partition, params, buckets)
@@ -199,6 +216,10 @@ def _check(params: list[Param], stage: int, options: Options) -> None:
         raise ValueError(
             "reduce_dtype=float16 would underflow without a float16 model's loss scale. Use "
             "bfloat16."
+        )
+    if options["lean_state"] and isinstance(options["master_dtype"], str):
+        raise ValueError(
+            "lean_state keeps 24-bit masters, and master_dtype='model' keeps none. Choose one."
         )
     if stage == 1 and options["compute_dtype"] is not None:
         raise ValueError(

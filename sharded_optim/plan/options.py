@@ -85,6 +85,9 @@ class Options(TypedDict, total=False):
     units: Annotated[
         Units | None, Option(None, Values.PATTERN, "What is gathered together, if not each block")
     ]
+    lean_state: Annotated[
+        bool, Option(False, Values.SWITCH, "Hold masters in 24 bits, and moments in 8")
+    ]
 
 
 OPTIONS: dict[str, Option] = {k: v.__metadata__[0] for k, v in Options.__annotations__.items()}

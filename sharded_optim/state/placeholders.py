@@ -6,7 +6,7 @@ The other entries are too small to change a norm. They give that factor, and sho
 all that the trainer applied, even where `update/treatment.py` has no graph to read:
 
     entries 0-1  a vector as long as the norm
-    entries 2-3  the norm, turned by an angle that differs for each micro-batch
+    entries 2-3  the norm, turned by an angle that differs by micro-batch and by parameter
     entry 4      zero
     entry 5 + r  the largest norm so far, on rank r only: micro-batches may cancel, this cannot
     all others   the largest norm so far, so that an edit of any row shows
@@ -20,6 +20,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..compat.fanout import flat_of, split_flat
+from ..layout.pieces import Tensor
 from ..layout.units import Param
 
 _FAINT = 2.0**-20
@@ -32,17 +33,17 @@ _MOST_ROWS = (2**14, 2**20)
 RANK_SPREAD = 1e-3
 
 
-def placeholder_shape(param: Param, ranks: int) -> tuple[int, ...]:
+def placeholder_shape(param: Tensor, ranks: int) -> tuple[int, ...]:
     """Never the parameter's own, but with its `ndim`, and with its rows if it has a gradient."""
     rows, *rest = param.shape or (1,)
     shape = [min(rows, _MOST_ROWS[bool(rest)]), *(min(size, 2) for size in rest)]
-    shape = [max(1, size * param.trainable) for size in shape]
+    shape = [max(1, size * getattr(param, "trainable", True)) for size in shape]
     shape[-1] = max(shape[-1], -(-(_HEAD + ranks + 1) // math.prod(shape[:-1])))
     shape[-1] += tuple(shape) == param.shape
     return tuple(shape)
 
 
-def new_placeholder(param: Param, ranks: int) -> mx.array:
+def new_placeholder(param: Tensor, ranks: int) -> mx.array:
     """NaN, so that a placeholder can never be computed with, or loaded, as if it were a weight."""
     return mx.broadcast_to(mx.array(math.nan), placeholder_shape(param, ranks))
 
@@ -85,7 +86,7 @@ class NormCode:
         """A row per placeholder, from the norms of the sum so far and of this pass alone."""
         state = self.state
         state["passes"] = (state["passes"] + 1) % 4096
-        angle, zeros = state["passes"] * _GOLDEN_ANGLE, mx.zeros_like(norms)
+        angle, zeros = state["passes"] * _GOLDEN_ANGLE + mx.arange(norms.size), mx.zeros_like(norms)
         check = [norms * (_FAINT * turn(angle)) for turn in (mx.cos, mx.sin)]
         if not self.pending:
             state["sent"] = mx.stack([norms, zeros, *check, zeros, norms, norms], axis=1)

@@ -10,8 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..compat.scheduling import depends
 from ..distributed.cluster import Cluster
-from ..layout.encodings import Encoding
+from ..layout.encodings import NEAREST, Dither, Encoding
 from ..layout.pieces import Layout, Tensor
 from ..layout.units import Param
 from ..plan.buckets import GRADIENT, KEPT, MASTER, Bucket, Kind, Plan
@@ -63,9 +64,30 @@ class Store:
         master = bucket.encoding(kind).decode(codes)
         return mx.where(master.astype(current.dtype) == current, master, current)
 
-    def write(self, bucket: Bucket, kind: Kind, piece: int, values: mx.array) -> list[mx.array]:
+    def weights(self, bucket: Bucket, after: mx.array | None = None) -> list[mx.array]:
+        """The masters, ready for their cast to the compute dtype. Decoding waits for `after`."""
+        pieces = self._codes[bucket, MASTER]
+        if after is not None:
+            pieces = [depends(codes, [after]) if len(codes) > 1 else codes for codes in pieces]
+        return [bucket.encoding(MASTER).for_cast(codes, bucket.compute_dtype) for codes in pieces]
+
+    def read_after(
+        self, link: mx.array, bucket: Bucket, kinds: Sequence[Kind], piece: int
+    ) -> list[mx.array]:
+        """`read` of each of `kinds`, none of it computed before `link`."""
+        held = [self._codes[bucket, kind][piece] for kind in kinds if self.holds(bucket, kind)]
+        own = [self.read(bucket, kind, piece) for kind in kinds if not self.holds(bucket, kind)]
+        pinned = iter(depends([*own, *(code for codes in held for code in codes)], [link]))
+        own = [next(pinned) for _ in own]
+        for codes in held:
+            codes[:] = [next(pinned) for _ in codes]
+        return [self.read(bucket, k, piece) if self.holds(bucket, k) else own.pop() for k in kinds]
+
+    def write(
+        self, bucket: Bucket, kind: Kind, piece: int, values: mx.array, dither: Dither = NEAREST
+    ) -> list[mx.array]:
         """Returns what is now stored, unevaluated."""
-        codes = self._encoding(bucket, kind).encode(values)
+        codes = self._encoding(bucket, kind).encode(values, dither)
         self._codes[bucket, kind][piece][:] = codes
         return codes
 
@@ -85,15 +107,19 @@ class Store:
     def shards(self, bucket: Bucket, kind: Kind) -> list[mx.array]:
         return [self.read(bucket, kind, i) for i in range(len(self.layout(bucket, kind).pieces))]
 
-    def assign(self, bucket: Bucket, kind: Kind, shards: Sequence[mx.array]) -> list[Any]:
+    def assign(
+        self, bucket: Bucket, kind: Kind, shards: Sequence[mx.array], dither: Dither = NEAREST
+    ) -> list[Any]:
         """Write every piece. New masters are also gathered, where weights are held whole."""
         held = shards if self.holds(bucket, kind) else ()
-        stored: list[Any] = [self.write(bucket, kind, *piece) for piece in enumerate(held)]
+        stored: list[Any] = [self.write(bucket, kind, *piece, dither) for piece in enumerate(held)]
         return stored + self.regather(bucket, shards) if kind == MASTER else stored
 
     def regather(self, bucket: Bucket, masters: Sequence[mx.array]) -> list[Any]:
+        """Renew the whole weights: from the stored masters, or from these if none are stored."""
         if bucket.transient:
             return []
+        masters = self.weights(bucket) if self.holds(bucket, MASTER) else masters
         flats = [self.comm.gather(shard, bucket.label, bucket.compute_dtype) for shard in masters]
         if bucket.kept:
             return self.assign(bucket, KEPT, flats)

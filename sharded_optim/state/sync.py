@@ -31,7 +31,8 @@ class StepSync:
         self.before_next: list[Callable[[], None]] = []
         # Called after each compiled step. It may raise, and all ranks then do.
         self.after_call: Callable[[], None] = lambda: None
-        self._count = self.refused = 0
+        # `version` changes whenever the optimizer's state may have.
+        self._count = self.refused = self.version = 0
         self._key = random_key()  # As it was when the latest trace began.
         self._refusals: list[Exception] = []
         self._last_status: dict[str, Any] | None = None
@@ -63,12 +64,13 @@ class StepSync:
             self.refused = len(self._refusals)
             self.announce(STEP)
 
-    def admits_update(self, error: Exception | None) -> bool:
+    def admits_update(self, error: Exception | None, stage: int) -> bool:
         """All ranks: whether an update may go ahead. If one has an `error`, all raise."""
-        if not self.compiling:
-            self.cluster.meet(UPDATE, self.chain.take_schedule(), error)
-        elif error:
+        if self.compiling and error:
             self.refuse(error)
+        elif not self.compiling and (error or stage > 1):
+            # At stage 1 the other ranks hear of it at the step's only meeting.
+            self.cluster.meet(UPDATE if stage > 1 else STEP, self.chain.take_schedule(), error)
         return not self.refused
 
     def extend(self) -> None:
@@ -105,7 +107,7 @@ class StepSync:
             if self.compiling:
                 self._key = random_key()
         if stepped:
-            self._count = value[0]
+            self._count, self.version = value[0], self.version + 1
             try:
                 self._after_step(*value[1:])
             except Exception:

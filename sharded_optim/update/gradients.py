@@ -51,6 +51,7 @@ class Update:
         }
         true |= self._proxied_shards(factors * clip)
         self.discard()
+        self.sync.version += 1
         renew_placeholders(self.plan.placeholders, self.code.state["passes"])
         if self.sync.compiling:
             self.moments.step(true, apply, compiling=True)
@@ -106,14 +107,17 @@ class Update:
 
     def _judge(self, gradients: dict[Tensor, mx.array]) -> None:
         """The verdict travels in the update's report, so that one rank's stops them all."""
+        held = (value for inner in self.moments.optimizers for value in inner.state.values())
+        settings = [value for value in held if isinstance(value, mx.array)]
         treatment = Treatment(
             [gradients[param] for param in self.plan.placeholders],
-            [gradients[param] for bucket in self._resident for param in bucket.params],
+            [gradients[param] for bucket in self._resident for param in bucket.params] + settings,
             [p.read() for bucket in self.plan.buckets if bucket.proxied for p in bucket.params],
             self.comm.chain.tail,
+            mixed=bool(self._resident),
         )
         self._mistreated, cause = bool(treatment.objection), treatment.objection
-        self.status.details[Fault.TREATMENT] = cause and f"The loop's gradients depend on {cause}. "
+        self.status.details[Fault.TREATMENT] = cause and f"The loop's update depends on {cause}. "
         if treatment.may_crash and cause:
             self.discard()
             raise self.status.error(Fault.TREATMENT)

@@ -10,6 +10,7 @@ from mlx.utils import tree_unflatten
 
 from ..compat.scheduling import depends, in_one_kernel, paced
 from ..errors import warn
+from ..layout.encodings import NEAREST, dithers
 from ..layout.pieces import Layout, Tensor
 from ..layout.units import flatten, walk
 from ..plan.buckets import MASTER, Bucket
@@ -41,6 +42,7 @@ class Moments:
         self.sharded = [optimizer for optimizer in self.optimizers if optimizer not in self._trees]
         self._owners = self._share_out()
         self._previous: Shards = []
+        self._dithers: Shards = []
 
     def initialize(self, load: bool = True) -> None:
         """All ranks: make the state, a bucket at a time. Without `load` it is not evaluated."""
@@ -68,16 +70,21 @@ class Moments:
         }
         for optimizer in self.sharded:
             optimizer.apply_gradients({}, {})  # Advances the step and the schedules.
+        count = 1 + max(map(len, self.store.moments.values()))
+        # Where the update is skipped, rounding to nearest leaves the codes as they were.
+        self._dithers = [
+            mx.where(apply, d, NEAREST) for d in dithers(self.optimizers[0].step, count)
+        ]
+        self._dithers = depends(self._dithers, [apply])  # Or each kernel would compute them anew.
         for bucket, shards in gradients.items():
             if _rule(bucket).needs == "elements":
-                self.store.assign(
-                    bucket, MASTER, self._by_elements(bucket, shards, apply, compiling)
-                )
+                self._by_elements(bucket, shards, apply, compiling)
             elif _rule(bucket).needs == "tensor":
-                self.store.assign(bucket, MASTER, self._by_tensor(bucket, shards, apply))
+                masters = self._by_tensor(bucket, shards, apply)
+                self.store.assign(bucket, MASTER, masters, self._dithers[0])
         for optimizer, buckets in self._trees.items():
             self._by_tree(optimizer, {bucket: gradients[bucket] for bucket in buckets}, apply)
-        self._previous = []
+        self._previous = self._dithers = []
         for optimizer, old in before.items():
             for name, container, key, value in state_places(optimizer):
                 # State that an optimizer first makes in a skipped update starts from zero.
@@ -120,22 +127,23 @@ class Moments:
 
     def _by_elements(
         self, bucket: Bucket, gradients: Shards, apply: mx.array, compiling: bool
-    ) -> Shards:
+    ) -> None:
         store, kinds, masters = self.store, list(self.store.moments[bucket]), []
         for piece, gradient in enumerate(gradients):
-            inputs = [store.read(bucket, kind, piece) for kind in (MASTER, *kinds)]
             # One piece after another, so that old and new state never coexist in bulk.
-            master, *moments = depends(inputs, [self._turn(apply)])
+            master, *moments = store.read_after(self._turn(apply), bucket, [MASTER, *kinds], piece)
             old = {kind.name: moment for kind, moment in zip(kinds, moments)}
             new, state = apply_single(_rule(bucket).optimizer, gradient, master, old)
             moments = [_choose(apply, state[key], old[key]) for key in old]
-            for kind, moment in zip(kinds, moments):
-                store.write(bucket, kind, piece, moment)
             # Compiled, one kernel makes all of these. Waiting for each would split it up again.
             master = in_one_kernel(apply, master, moments) if compiling else master
             masters.append(_choose(apply, new, master))
-            self._previous = [masters[-1], *([] if compiling else moments)]
-        return masters
+            values, stored = zip([MASTER, *kinds], [masters[-1], *moments], self._dithers), []
+            for kind, value, dither in (v for v in values if store.holds(bucket, v[0])):
+                stored += store.write(bucket, kind, piece, value, dither)
+            stored += [] if store.holds(bucket, MASTER) else masters[-1:]
+            self._previous = masters[-1:] if compiling and not bucket.lean else stored
+        store.regather(bucket, masters)
 
     def _turn(self, apply: mx.array) -> mx.array:
         """A link that is ready once the previous piece is updated."""
@@ -185,7 +193,12 @@ class Moments:
         for bucket, old in masters.items():
             wholes: dict[Tensor, mx.array] = {param: new[param.name] for param in bucket.params}
             shards = bucket.layout.pack(wholes, bucket.master_dtype, self.comm.rank)
-            self.store.assign(bucket, MASTER, [_choose(apply, a, b) for a, b in zip(shards, old)])
+            self.store.assign(
+                bucket,
+                MASTER,
+                [_choose(apply, a, b) for a, b in zip(shards, old)],
+                self._dithers[0],
+            )
 
     def _gather(self, layout: Layout, shards: Shards) -> dict[Tensor, mx.array]:
         return layout.unpack([self.comm.gather(shard, layout.tensors[0].name) for shard in shards])
@@ -211,6 +224,6 @@ def state_places(optimizer: Optimizer) -> list[tuple[str, Any, Any, mx.array]]:
     """(name, container, key, array) for the state that an optimizer still holds itself."""
     return [
         place
-        for place in walk(optimizer.state)
-        if isinstance(place[3], mx.array) and type(place[1]) in (dict, list)
+        for place in walk(optimizer.state, into=lambda node: type(node) in (dict, list))
+        if isinstance(place[3], mx.array)
     ]

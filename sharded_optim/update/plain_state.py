@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,24 +16,28 @@ from ..layout.units import Param, flatten
 from ..plan.buckets import Bucket, Kind
 from ..plan.rules import STATE_KEY, state_of
 from ..state.guards import guard
+from ..state.placeholders import new_placeholder
 from ..state.store import Store
 from ..state.sync import StepSync
 
 _HOW = (
-    "To reset a moment, assign mx.zeros_like of it to its key. To load moments, assign a plain "
-    "optimizer's whole state to optimizer.state. To save them, use save_checkpoint."
+    "To reset a whole moment, assign mx.zeros_like of it to its key. To load moments, assign a "
+    "plain optimizer's state to optimizer.state. To keep or save them, use save_checkpoint."
 )
 
 
 class _Entry(MutableMapping[str, mx.array], dict[str, mx.array]):  # type: ignore[misc, metaclass]
-    """One parameter's state. To `mx.compile` and `mx.eval`, which read a dict's own storage, it is
-    empty. To Python it holds placeholders, and an assignment reaches the shards at once."""
+    """One parameter's state, where an assignment reaches the shards at once.
 
-    def __init__(self, shown: dict[str, mx.array], assign: Callable[[str, Any], None]) -> None:
-        self.shown, self._assign = shown, assign
+    Python sees placeholders in it. `mx.compile` and `mx.eval` read the dict itself, which is empty.
+    """
+
+    def __init__(self, show: Callable[[str], mx.array], assign: Callable[[str, Any], None]) -> None:
+        self.names: list[str] = []
+        self._show, self._assign = show, assign
 
     def __getitem__(self, key: str) -> mx.array:
-        return self.shown[key]
+        return self._show(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._assign(key, value)
@@ -43,17 +46,17 @@ class _Entry(MutableMapping[str, mx.array], dict[str, mx.array]):  # type: ignor
         self._assign(key, None)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.shown)
+        return iter(self.names)
 
     def __len__(self) -> int:
-        return len(self.shown)
+        return len(self.names)
 
     def clear(self) -> None:
-        for key in self.shown:
+        for key in self.names:
             del self[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ({key: copy.copy(value) for key, value in self.shown.items()},)
+        return dict, ({key: copy.copy(self[key]) for key in self.names},)
 
 
 class _Moment(NamedTuple):
@@ -72,7 +75,12 @@ class PlainState:
         self._entries: dict[str, _Entry] = {}
         self._names = {name for param in store.plan.params for name in param.names}
         self._roots = {name.partition(".")[0] for name in self._names}
-        guarded = guard(lambda: sync.refuse(ValueError(f"This moment is sharded. {_HOW}")), False)
+        # The placeholders handed out since the last update. An older one stands for lost values.
+        self._shown: dict[str, mx.array] = {}
+        self._version = sync.version
+        self._guarded = guard(
+            lambda: sync.refuse(ValueError(f"This moment is sharded. {_HOW}")), False
+        )
         for bucket in (b for b in store.plan.trainable if b.rule and b.rule.optimizer is optimizer):
             params = {param.name: param for param in bucket.params}
             for kind, layout in store.moments[bucket].items():
@@ -81,9 +89,10 @@ class PlainState:
                     self._moments[f"{param.name}.{kind.name}"] = _Moment(
                         bucket, kind, tensor, param
                     )
-                    entry = _Entry({}, partial(self._assign, param.name))
-                    shown = self._entries.setdefault(param.name, entry).shown
-                    shown[kind.name] = guarded(mx.full((1,) * len(tensor.shape), math.nan))
+                    entry = _Entry(
+                        partial(self._show, param.name), partial(self._assign, param.name)
+                    )
+                    self._entries.setdefault(param.name, entry).names.append(kind.name)
 
     def read(self, state: dict[str, Any]) -> dict[str, mx.array | None]:
         """Check a plain optimizer's state. Gives each moment that it changes, None to reset it."""
@@ -106,6 +115,7 @@ class PlainState:
                     kind.name
                 ]
             whole = value if value.shape == tensor.shape else mx.zeros(tensor.shape)
+            self._shown.pop(name, None)
             stored = self._store.write_tensor(bucket, kind, tensor, whole)
             mx.eval(stored if evaluate else [])
 
@@ -133,6 +143,13 @@ class PlainState:
                 raise ValueError(f"A branch of optimizer.state was replaced. {_HOW}")
             self.assign({}, self.read(self.optimizer.state))
 
+    def _show(self, param: str, key: str) -> mx.array:
+        if self._version != self._sync.version:
+            self._shown, self._version = {}, self._sync.version
+        if (name := f"{param}.{key}") not in self._shown:
+            self._shown[name] = self._guarded(new_placeholder(self._moments[name].tensor, 1))
+        return self._shown[name]
+
     def _assign(self, param: str, key: str, value: Any) -> None:
         try:
             if self._changes(name := f"{param}.{key}", value):
@@ -145,7 +162,7 @@ class PlainState:
         if (moment := self._moments.get(name)) and value is None:
             return True
         if moment and isinstance(value, mx.array):
-            if value is self._entries[moment.param.name].shown[moment.kind.name]:
+            if value is self._show(moment.param.name, moment.kind.name):
                 return False
             whole = value.shape == moment.tensor.shape
             if value_of(mx.any(mx.isnan(value) if whole else value)) is False:

@@ -17,6 +17,7 @@ from ..compat.transforms import Arrays
 _RESHAPES = {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims", "AsType", "Copy"}
 _PASSING = _RESHAPES | {"StopGradient", "Contiguous", "Negative", "Sum AllReduce"}
 _LINEAR = _PASSING | {"Add", "Subtract", "Multiply", "Divide", "Select", "Sum", "Concatenate"}
+_LINEAR |= {"AllGather"}
 
 
 class _Is(enum.Enum):
@@ -26,7 +27,9 @@ class _Is(enum.Enum):
     GRADIENT = enum.auto()
     JOINED = enum.auto()  # Gradients stacked, or laid end to end.
     SQUARES = enum.auto()
-    TOTAL = enum.auto()  # A sum of squares. It is free, unless it is the start of a mean.
+    MAGNITUDE = enum.auto()
+    TOTAL = enum.auto()  # A sum of squares.
+    NORM = enum.auto()  # Made from such sums and scalars. It is free if it is a scalar itself.
     EQUALS = enum.auto()  # Half of a test for infinity, or else a comparison with no meaning.
     FINITE = enum.auto()
     WEIGHT = enum.auto()
@@ -37,25 +40,27 @@ class Treatment:
     """`objection` names the first operation that is not known to be right, if there is one."""
 
     def __init__(
-        self, placeholders: Arrays, residents: Arrays, weights: Arrays, backward: mx.array
+        self, placeholders: Arrays, others: Arrays, weights: Arrays, backward: mx.array, mixed: bool
     ) -> None:
-        """From both kinds of gradient, the weights' placeholders, and backward's last link."""
-        history = History([*placeholders, *residents, *weights], [backward])
+        """`others` are the update's other inputs: settings and, if `mixed`, real gradients."""
+        history = History([*placeholders, *others, *weights], [backward])
         self._makers, gradients = (
             history.makers,
-            history.names[: len(placeholders) + len(residents)],
+            history.names[: len(placeholders) + len(others)],
         )
         self._roles = dict.fromkeys(history.names[len(gradients) :], _Is.WEIGHT)
         # The arrays through which the placeholders' gradients reach the update.
         self._carriers = set(history.names[: len(placeholders)])
         self._messages: set[str] = set()
-        self._mixed, self._first_wrong = bool(residents), ""
+        self._mixed, self._first_wrong = mixed, ""
         # MLX does not check indices, and these would be meant for the whole tensor.
         self.objection, self.may_crash = "", False
         self._trace_back(history.names[: len(placeholders)])
         for node in history.nodes:
             self._follow(node)
-        if any(self._role(name) not in (_Is.FREE, _Is.GRADIENT) for name in gradients):
+        if _Is.WEIGHT in (roles := set(map(self._role, gradients))):
+            self.objection = "the values of model.parameters()"
+        elif roles - {_Is.FREE, _Is.GRADIENT, _Is.NORM, _Is.TOTAL}:
             self.objection = self._first_wrong or "an elementwise product or test"
 
     def _role(self, name: str) -> _Is:
@@ -107,7 +112,11 @@ class Treatment:
         roles = [self._role(name) for name in node.inputs]
         if self._is_source(node):
             results = [_Is.GRADIENT] * len(node.outputs)
-        elif self._is_cut(node) and node.inputs[0] in self._messages and roles[0] is not _Is.WRONG:
+        elif (
+            self._is_cut(node)
+            and node.inputs[0] in self._messages
+            and roles[0] not in (_Is.WRONG, _Is.WEIGHT)
+        ):
             ours = (name in self._carriers or not self._mixed for name in node.outputs)
             results = [_Is.GRADIENT if one else _Is.FREE for one in ours]
         elif node.kind == "CustomTransforms" or all(role is _Is.FREE for role in roles):
@@ -117,37 +126,59 @@ class Treatment:
         else:
             results = [self._result(node, roles)] * len(node.outputs)
             self.may_crash |= node.kind.startswith(("Scatter", "Gather"))
-            if results[0] is _Is.WRONG and not self._first_wrong:
-                weight = _Is.WEIGHT in roles
-                self._first_wrong = "a value of model.parameters()" if weight else node.kind
+            if results[0] is _Is.WRONG:
+                self._first_wrong = self._first_wrong or node.kind
         self._roles.update((n, r) for n, r in zip(node.outputs, results) if r is not _Is.FREE)
 
     def _result(self, node: Node, roles: list[_Is]) -> _Is:
-        kind, first = node.kind, roles[0]
-        used = set(roles) - {_Is.FREE}
-        if _Is.WRONG in used or _Is.WEIGHT in used:
-            return first if kind in ("Copy", "StopGradient") else _Is.WRONG
+        kind, first, used = node.kind, roles[0], set(roles) - {_Is.FREE}
+        if _Is.WEIGHT in used:
+            return _Is.WEIGHT
         if kind in _PASSING or kind == "Transpose":
             return first
-        if used == {_Is.TOTAL}:
-            # MLX takes a mean by multiplying a sum by a constant, here one over the wrong size.
-            scale = self._source_of(node.inputs[-1], {"Broadcast"})
-            mean = kind == "Multiply" and first is _Is.TOTAL and scale not in self._makers
-            return _Is.WRONG if mean and roles[1] is _Is.FREE else _Is.FREE
-        used -= {_Is.TOTAL}
-        if used == {_Is.SQUARES}:
-            return {"Sum": _Is.TOTAL, "Add": _Is.SQUARES}.get(kind, _Is.WRONG)
+        if used <= {_Is.TOTAL, _Is.NORM}:
+            return self._of_norms(node, roles)
+        # Any statistic of a gradient is finite when the gradient is, so it may be tested for that.
+        if kind == "NotEqual" and node.inputs[0] == node.inputs[1]:
+            return _Is.FINITE
+        if kind == "Equal" and roles[1] is _Is.FREE:
+            return _Is.EQUALS
+        if (used := used - {_Is.TOTAL, _Is.NORM}) == {_Is.SQUARES}:
+            return (
+                _Is.TOTAL
+                if kind == "Sum"
+                else first
+                if kind in ("Add", "Concatenate")
+                else _Is.WRONG
+            )
         if used <= {_Is.EQUALS, _Is.FINITE}:
             if kind in ("And", "Or", "Sum") and first is _Is.FINITE:
                 return _Is.FREE
-            return (
-                _Is.FINITE if kind.startswith("Logical") or kind == "BitwiseInvert" else _Is.WRONG
-            )
-        if kind == "Select" and first in (_Is.FREE, _Is.EQUALS, _Is.FINITE):
+            if kind == "Broadcast" and first is _Is.FINITE:
+                return _Is.FREE  # The test of a scalar.
+            return _Is.FINITE if kind.startswith(("Logical", "Bitwise")) else _Is.WRONG
+        if used == {_Is.MAGNITUDE} and first is _Is.MAGNITUDE and kind in ("Square", "Power"):
+            return _Is.SQUARES
+        if kind == "Select" and first in (_Is.FREE, _Is.NORM, _Is.EQUALS, _Is.FINITE):
             used, roles = used - {first}, roles[1:]
-        if not used <= {_Is.GRADIENT, _Is.JOINED}:
+        return self._of_gradients(node, roles) if used <= {_Is.GRADIENT, _Is.JOINED} else _Is.WRONG
+
+    def _of_norms(self, node: Node, roles: list[_Is]) -> _Is:
+        kind, first = node.kind, node.inputs[0]
+        if kind == "Sum" and roles[0] is _Is.TOTAL:
+            return _Is.TOTAL
+        if kind in ("Sum", "Max", "Min", "And", "Or", "Slice"):
+            return _Is.WRONG  # A whole norm is a scalar, so these were the norms of rows.
+        if (
+            kind == "Power"
+            and self._kind(self._source_of(first, {"Squeeze", "Sum", "Power"})) == "Abs"
+        ):
+            return _Is.WRONG  # `mx.linalg.norm` of another order than 2.
+        # MLX takes a mean by multiplying a sum by a constant, here one over the wrong size.
+        constant = not self._kind(self._source_of(node.inputs[-1], {"Broadcast"}))
+        if kind == "Multiply" and roles == [_Is.TOTAL, _Is.FREE] and constant:
             return _Is.WRONG
-        return self._of_gradients(node, roles)
+        return _Is.FREE if kind in ("Concatenate", "Broadcast") else _Is.NORM
 
     def _of_gradients(self, node: Node, roles: list[_Is]) -> _Is:
         kind, role = node.kind, _Is.JOINED if _Is.JOINED in roles else _Is.GRADIENT
@@ -170,8 +201,8 @@ class Treatment:
                 "Matmul",
                 with_itself and all(self._kind(n) in _RESHAPES for n in node.inputs),
             ): _Is.TOTAL,
-            ("NotEqual", with_itself): _Is.FINITE,
-            ("Equal", once): _Is.EQUALS,
+            ("AllGather", True): _Is.JOINED,
+            ("Abs", True): _Is.MAGNITUDE,
         }
         return results.get((kind, True), _Is.WRONG)
 

@@ -296,7 +296,7 @@ def test_compiled_real_ranks_equal_reference(tmp_path):
 
 def regularised(model, x, y):
     return net_loss(model, x, y) + sum(
-        mx.square(w).sum() for _, w in tree_flatten(model.parameters())
+        mx.square(w).sum() for _, w in tree_flatten(model.trainable_parameters())
     )
 
 
@@ -317,7 +317,7 @@ def inner_step(model, x, y):
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("loss", [regularised, penalised, adversarial, inner_step])
-def test_loss_that_tokens_cannot_serve_is_refused_with_the_way_out(loss, stage):
+def test_loss_that_placeholders_cannot_serve_is_refused_with_the_way_out(loss, stage):
     with pytest.raises(RuntimeError, match=r"takes a gradient inside itself.*stage=1"):
         train(Net, stage, loss=loss)
     # Fake collectives evaluate, which after an inner gradient cuts the graph: another error.

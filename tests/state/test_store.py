@@ -13,7 +13,7 @@ from tests.support.checkpoints import Session, contents
 class Scrambled(Encoding):
     """Loses nothing, and is wrong for anyone who reads the codes as values."""
 
-    def encode(self, values):
+    def encode(self, values, dither):
         return [mx.zeros(1), -values[::-1]]
 
     def decode(self, codes):

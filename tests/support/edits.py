@@ -69,6 +69,9 @@ LINEAR = {
     "stack and mean": on_each(lambda g: mx.stack([g, 2 * g]).mean(axis=0)),
     "nan_to_num": on_each(mx.nan_to_num),
     "skip an overflow": unless_overflowed,
+    "isnan or isinf": on_each(lambda g: g * ~(mx.isnan(g) | mx.isinf(g)).any()),
+    "a finite largest entry": on_each(lambda g: g * mx.isfinite(mx.abs(g).max())),
+    "squared magnitudes": on_each(lambda g: g / (1 + mx.sqrt((mx.abs(g) ** 2).sum()))),
 }
 # The check entries see these even after the loop has evaluated them.
 VISIBLE = {
@@ -79,6 +82,7 @@ VISIBLE = {
     "g[rows] = 0": on_table(lambda g: assigned(g, mx.arange(3, len(g) * 4 // 5))),
     "a mask of rows": on_table(lambda g: g * (mx.arange(20) > 11)[:, None]),
     "each row's norm": on_table(lambda g: g / (1e-3 + mx.linalg.norm(g, axis=1, keepdims=True))),
+    "a neighbour's": lambda tree, _: tree | {"layers": tree["layers"][::-1]},
     "sign": on_each(lambda g: 0.01 * mx.sign(g)),
     "centre": on_each(lambda g: g - g.mean()),
     "fill zeros": on_each(lambda g: mx.where(g == 0, 0.01, g)),
@@ -92,6 +96,10 @@ HIDDEN = {
     "mean square": on_each(lambda g: 0.1 * g * mx.rsqrt(mx.square(g).mean() + 1e-9)),
     "sum of magnitudes": on_each(lambda g: g / (1 + mx.abs(g).sum())),
     "norm of a part": on_each(lambda g: g / (1 + mx.linalg.norm(g[:2]))),
+    "largest row": on_each(
+        lambda g: g / (1 + mx.linalg.norm(g, axis=-1).max()) if g.ndim > 1 else g
+    ),
+    "third norm": on_each(lambda g: g / (1 + mx.linalg.norm(g.flatten(), 3))),
     "count of zeros": on_each(lambda g: g / (1 + (g == 0).sum())),
     "large weights only": with_weights(lambda g, p: g * (mx.abs(p) > 0.1)),
     "trust ratio": with_weights(trust_ratio),
@@ -143,15 +151,22 @@ class EditedLoop:
             mx.eval(tree)
         return tree[0] if tree else None
 
-    def loss(self, words):
+    def loss(self, model, words):
         self.edit("in the loss")
-        return mx.square(self.model(words) - 1).mean()
+        return mx.square(model(words) - 1).mean()
 
     def _update(self, words):
-        gradients = self.edit("raw", nn.value_and_grad(self.model, self.loss)(words)[1])
+        # Taken before the pass, unless an edit means to change them on the way.
+        early, parameters = (
+            all(p in GRADIENT_PLACES for p, _ in self.edits),
+            self.model.trainable_parameters(),
+        )
+        gradients = self.edit("raw", nn.value_and_grad(self.model, self.loss)(self.model, words)[1])
         gradients = self.edit("averaged", nn.average_gradients(gradients))
         self.edit("before the update")
-        parameters = self.edit("parameters", self.model.trainable_parameters())
+        parameters = self.edit(
+            "parameters", parameters if early else self.model.trainable_parameters()
+        )
         self.model.update(self.optimizer.apply_gradients(gradients, parameters))
         self.edit("after the update")
 

@@ -342,7 +342,8 @@ def test_optimizer_that_was_initialised_before_wrapping_keeps_no_whole_state():
         model, optimizer = models.Net(), optim.Adam(0.01)
         optimizer.init(model.trainable_parameters())
         result = loop_run(model, optimizer, stage)
-        assert ("blocks" in optimizer.state) == (stage == 0)
+        moment = optimizer.state["blocks"][0]["layers"][1]["weight"]["m"]
+        assert moment.size == (13 * 2 if stage else 13 * 13)
         return result
 
     assert_equal_on_fake_ranks(run)

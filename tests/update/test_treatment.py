@@ -124,5 +124,27 @@ def test_a_compiled_helper_may_clip():
 
 def test_the_refusal_names_the_operation():
     loop = edits.EditedLoop(3, [("averaged", HIDDEN["largest entry"])])
-    with pytest.raises(RuntimeError, match=r"depend on Abs\..*apply_single"):
+    with pytest.raises(RuntimeError, match=r"depends on Max\..*apply_single"):
         loop.run()
+
+
+def test_a_learning_rate_from_the_largest_entry_is_refused():
+    def set_rate(tree, _):
+        loop.optimizer.learning_rate = 0.1 / mx.abs(tree["embed"]["weight"]).max()
+        return tree
+
+    loop = edits.EditedLoop(3, [("averaged", set_rate)])
+    with pytest.raises(RuntimeError, match="depends on Max"):
+        loop.run()
+
+
+def test_kept_placeholders_outlast_a_look_at_the_weights():
+    loop = edits.EditedLoop(3)
+    kept = loop.model.trainable_parameters()
+    with loop.optimizer.gathered():
+        pass
+    assert loop.model.update(kept) is loop.model
+    with loop.optimizer.gathered():
+        loop.model.embed.weight[0] = 0
+    with pytest.raises(ValueError, match="only its placeholder"):
+        loop.model.update(kept)

@@ -28,6 +28,9 @@ OPTIONS: dict[str, declared.Option] = {
     "resume": declared.Option(False, declared.Values.SWITCH, "Continue from the last checkpoint"),
     "keep_checkpoints": declared.Option(2, declared.Values.COUNT, "How many checkpoints to keep"),
 } | {name: option for name, option in declared.OPTIONS.items() if name != "stage"}
+OPTIONS["trainable"] = declared.Option(
+    None, declared.Values.PATTERN, 'Parameters or modules to train as well. "*" is the whole model'
+)
 DEFAULTS = {name: declared.as_text(option.default) for name, option in OPTIONS.items()}
 _RULES = rules.RULES | {name: rules.rule_for_option(option) for name, option in OPTIONS.items()}
 _RULES["resume"] = rules.read_resume

@@ -14,6 +14,7 @@ from sharded_lm.compat.dry_run import folder_of, set_up
 from sharded_lm.compat.reuse import varied
 from sharded_lm.inputs import data
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.trainable import unfreeze
 
 _DTYPES = {"BOOL": mx.bool_, "BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32}
 _DTYPES |= {f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)}
@@ -48,7 +49,9 @@ class Outline:
     def build(self, args: SimpleNamespace) -> dict[str, Any]:
         """The keywords that `mlx_lm.lora` would give its trainer. Nothing is evaluated."""
         tensors = {name: mx.zeros(t.shape, _DTYPES[t.dtype]) for name, t in self.headers.items()}
-        return set_up(self.folder, tensors, args)
+        keywords = set_up(self.folder, tensors, args)
+        unfreeze(keywords["model"], args.trainable)
+        return keywords
 
     def longest_row(self, args: SimpleNamespace) -> int | None:
         """The tokens in the longest training row, or None if no data is named."""

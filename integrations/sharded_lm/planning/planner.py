@@ -14,6 +14,7 @@ from mlx_lm.tuner import trainer
 
 from sharded_lm.compat.dry_run import compiled_step
 from sharded_lm.compat.reuse import varied
+from sharded_lm.head.loss import loss_by
 from sharded_lm.inputs.options import optimizer_keywords
 from sharded_lm.planning.outline import Outline
 from sharded_optim.integration import Costs, Estimate, Peak
@@ -56,7 +57,7 @@ class Planner:
         return Estimate(built["model"], built["optimizer"], args.ranks, options, steps)
 
     def costs(self, args: SimpleNamespace, stage: int) -> Costs:
-        key = (args.ranks, args.master_dtype, args.grad_accumulation_steps, stage)
+        key = (args.ranks, args.master_dtype, args.lean_state, args.grad_accumulation_steps, stage)
         if key not in self._costs:
             self._costs[key] = self.estimate(args, stage).costs()
         return self._costs[key]
@@ -64,7 +65,12 @@ class Planner:
     def peak(self, args: SimpleNamespace, stage: int, skip_blocks: bool = True) -> Peak:
         key = json.dumps([vars(args), stage, skip_blocks], sort_keys=True)
         if key not in self._peaks:
-            estimate, step = self.estimate(args, stage), partial(compiled_step, self._build(args))
+            # The proof that a head can run in chunks needs values, so the plan assumes it.
+            ours = {"loss": partial(loss_by, lambda _: "")} if stage else {}
+            estimate, step = (
+                self.estimate(args, stage),
+                partial(compiled_step, self._build(args) | ours),
+            )
             self._built = None  # Tracing uses the model up.
             with _collector_paused():
                 self._peaks[key] = estimate.peak(step, self.batch(args), skip_blocks)
@@ -95,7 +101,7 @@ class Planner:
         stages = self.stages(args)
         if choice := self.choose(args, stages):
             return args, choice
-        for master in dict.fromkeys([args.master_dtype, "model"]):
+        for master in dict.fromkeys([args.master_dtype, *([] if args.lean_state else ["model"])]):
             ladder = list(_leaner(varied(args, master_dtype=master)))
             if self.choose(ladder[-1], [3]):
                 return next((rung, c) for rung in ladder if (c := self.choose(rung, stages)))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,9 +14,12 @@ from mlx_lm import lora as stock
 from mlx_lm.tuner import callbacks, trainer
 from mlx_lm.utils import load
 
+from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.reuse import rebound
+from sharded_lm.head.loss import loss
 from sharded_lm.inputs import checks, data, options
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.trainable import unfreeze
 from sharded_lm.planning import auto
 from sharded_lm.training import display
 from sharded_lm.training.output import check_writable
@@ -39,7 +43,7 @@ class Job:
         self.args, self.cluster = args, cluster
         self.optimizer: ShardedOptimizer | None = None
         # Until the model is loaded, an error here can still be sent to the other ranks.
-        self.prepared = False
+        self.prepared = self.merges = False
         with cluster.together(READING):
             checks.check_train_or_test(args)
             checks.check_batch_size(args.batch_size, cluster.size)
@@ -100,21 +104,24 @@ class Job:
         self.cluster.meet("loading the model")
 
     def _train(self, model: Module, optimizer: Optimizer, **keywords: Any) -> None:
-        self._prepared()
         args = self.args
+        unfreeze(model, args.trainable)
+        self.merges = needs_merging(model)
+        self._prepared()
         if args.zero_stage == 0:
             self._write_config()
             trainer.train(model=model, optimizer=optimizer, **keywords)
             return
         self.optimizer = ShardedOptimizer(optimizer, model, **self.keywords)
         display.summary(self.optimizer, args.grad_accumulation_steps)
-        keywords |= {"model": model, "optimizer": self.optimizer}
-        run_trainer(keywords, args.resume, args.keep_checkpoints, self._write_config)
+        keywords |= {"model": model, "optimizer": self.optimizer, "loss": loss}
+        run_trainer(keywords, args.resume, args.keep_checkpoints, self._write_config, self.merges)
 
     def _write_config(self) -> None:
         with self.cluster.together("writing adapter_config.json"):
             if self.cluster.rank == 0:
-                text = json.dumps(vars(self.args), indent=4, sort_keys=True)
+                config = vars(self.args) | ({"fine_tune_type": "full"} if self.merges else {})
+                text = json.dumps(config, indent=4, sort_keys=True)
                 files.write_text(Path(self.args.adapter_path) / "adapter_config.json", text)
 
     def _test(self, args: SimpleNamespace, model: Module, test_set: Any) -> None:
@@ -127,7 +134,8 @@ class Job:
                 module.unfreeze(keys=key, recurse=False)
                 self.keywords["stage"] = 3
                 self.optimizer = ShardedOptimizer(SGD(0.0), model, **self.keywords)
-        stock.evaluate_model(args, model, test_set)
+        evaluate = partial(trainer.evaluate, loss=loss) if args.zero_stage else trainer.evaluate
+        rebound(stock.evaluate_model, evaluate=evaluate)(args, model, test_set)
 
 
 def _trainable_floats(model: Module) -> Iterator[tuple[int, Module, str]]:

@@ -1,15 +1,22 @@
 """The output folder on rank 0: weights files and the last few checkpoints."""
 
+import contextlib
 import errno
 import itertools
+import json
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+from mlx.nn import Module
+
+from sharded_lm.compat.adapters import adapter_config
 from sharded_lm.training import display
 from sharded_optim import CheckpointError, ShardedOptimizer
-from sharded_optim.integration import Handle, files, size_text
+from sharded_optim.integration import Handle, files, size_text, warn
 
 _PREPARING = "preparing the output folder"
 _PARTIAL_WEIGHTS = ".[0-9]*_adapters.safetensors.partial"
@@ -20,6 +27,21 @@ def check_writable(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"0")
+
+
+def write_adapter_config(model: Module, adapter_file: str | Path) -> None:
+    """This rank alone: what mlx-lm needs to load the weights. Other keys in the file are kept."""
+    path, config = Path(adapter_file).with_name("adapter_config.json"), adapter_config(model)
+    if config is None:
+        warn(
+            "mlx-lm cannot describe these adapters, so no adapter_config.json is written. Load the "
+            "weights with load_weights(file, strict=False) into a model that is set up as this one."
+        )
+        return
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        config = json.loads(path.read_bytes()) | config
+    check_writable(path.parent)
+    files.write_text(path, json.dumps(config, indent=4, sort_keys=True))
 
 
 def _set_aside(path: Path, why: str) -> Path:
@@ -38,6 +60,8 @@ class Output:
         self.weights = Path(f"{str(adapter_file).removesuffix('.safetensors')}.safetensors")
         self.folder = self.weights.parent
         self.checkpoints = self.folder / "checkpoints"
+        # If set, the main weights file has these in the place of the adapters.
+        self.merged: Mapping[str, Callable[[], dict[str, mx.array]]] | None = None
 
     def prepare(self) -> None:
         """Clear away what a killed save left, and fail now if the next could not be written."""
@@ -92,7 +116,9 @@ class Output:
 
     def save_weights(self, iteration: int | None = None) -> None:
         numbered = [self.folder / f"{iteration:07d}_adapters.safetensors"] if iteration else []
-        self.handle.save_weights([self.weights, *numbered])
+        if self.merged and numbered:
+            self.handle.save_weights(numbered)
+        self.handle.save_weights([self.weights, *([] if self.merged else numbered)], self.merged)
         display.say("save", (numbered or [self.weights])[0].name)
 
     def save_checkpoint(self, iteration: int, extra: Any) -> None:

@@ -5,15 +5,17 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import mlx.core as mx
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 from mlx_lm.tuner import trainer
 from mlx_lm.tuner.callbacks import TrainingCallback
 
+from sharded_lm.compat.adapters import merged
 from sharded_lm.compat.saves import Period
 from sharded_lm.training import display
 from sharded_lm.training.metrics import Metrics
-from sharded_lm.training.output import Output
+from sharded_lm.training.output import Output, write_adapter_config
 from sharded_lm.training.position import Batches, Position
 from sharded_lm.training.signals import stopping_gently
 from sharded_optim import CheckpointError, ShardedOptimizer
@@ -50,8 +52,8 @@ def train(
 ) -> None:
     """Call `mlx_lm.tuner.trainer.train`, on every rank, and do its saving for it.
 
-    Weights, checkpoints and `metrics.jsonl` go beside `args.adapter_file` on rank 0. After
-    SIGTERM or Ctrl-C on any rank, all save at the next update and raise `SystemExit(0)`.
+    Checkpoints, `adapter_config.json` and `metrics.jsonl` go beside `args.adapter_file` on rank 0.
+    After SIGTERM or Ctrl-C on any rank, all save at the next update and raise `SystemExit(0)`.
 
     Args:
         resume: Continue from the newest whole checkpoint there. `args.iters` is the total.
@@ -64,13 +66,26 @@ def train(
     if not isinstance(optimizer, ShardedOptimizer):
         if resume:
             raise ValueError("resume needs a ShardedOptimizer. Wrap yours; stage=1 will do.")
+        if mx.distributed.init().rank() == 0:
+            write_adapter_config(model, args.adapter_file)
         trainer.train(**stock)
-    else:
-        run_trainer(stock, resume, keep_checkpoints, on_start=lambda: None)
+        return
+
+    def on_start() -> None:
+        cluster = Handle(optimizer).cluster
+        with cluster.together("writing adapter_config.json"):
+            if cluster.rank == 0:
+                write_adapter_config(model, args.adapter_file)
+
+    run_trainer(stock, resume, keep_checkpoints, on_start)
 
 
 def run_trainer(
-    stock: dict[str, Any], resume: bool, keep_checkpoints: int, on_start: Callable[[], None]
+    stock: dict[str, Any],
+    resume: bool,
+    keep_checkpoints: int,
+    on_start: Callable[[], None],
+    merges: bool = False,
 ) -> None:
     """`train`, given the trainer's keywords. `on_start` runs once the output folder is ours."""
     optimizer, args, valid_set = stock["optimizer"], stock["args"], stock["val_dataset"]
@@ -85,6 +100,7 @@ def run_trainer(
     cluster.agree("starting to train", facts | {"having validation data": bool(valid_set)})
     position = Position(cluster, args, stock["train_dataset"], valid_set)
     job = _Run(optimizer, args, position, keep_checkpoints)
+    job.output.merged = merged(stock["model"]) if merges else None
     with display.showing_progress(), stopping_gently(cluster):
         job.begin(resume)
         on_start()

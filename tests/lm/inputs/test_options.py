@@ -88,6 +88,8 @@ def test_defaults_are_mlx_lms_and_ours():
         "memory_budget": None,
         "timeout": 600,
         "units": None,
+        "lean_state": False,
+        "trainable": None,
     }
 
 
@@ -118,11 +120,12 @@ def test_our_flags():
     flags = (
         "--zero-stage auto --resume --keep-checkpoints 0 --master-dtype model --compute-dtype bf16 "
         "--reduce-dtype=FP32 --max-grad-norm 1 --memory-budget 1.5GiB --timeout 30 --units a.* b"
+        " --lean-state --trainable c,d"
     )
     args = parse(flags.split())
     assert [getattr(args, key) for key in DEFAULTS] == [
         *("auto", True, 0, "model", "bfloat16", "float32", 1.0, 3 * 2**29, 30.0),
-        ["a.*", "b"],
+        *(["a.*", "b"], True, ["c", "d"]),
     ]
 
 

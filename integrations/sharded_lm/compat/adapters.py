@@ -1,0 +1,72 @@
+"""What mlx-lm's `load_adapters` needs to load a trained model's weights file."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+from mlx.utils import tree_flatten
+
+from sharded_optim.integration import random_words, set_random_key
+
+_ADAPTER_KEYS = {"lora_a", "lora_b", "m"}
+
+
+def adapters_of(model: Module) -> dict[str, Any]:
+    return {path: module for path, module in Module.named_modules(model) if "lora_a" in module}
+
+
+def bases_of(model: Module) -> list[Module]:
+    return [
+        m for adapter in adapters_of(model).values() for m in adapter.modules() if "weight" in m
+    ]
+
+
+def needs_merging(model: Module) -> bool:
+    """mlx-lm loads a file of adapters, or one of the model's own weights, but not a mixture."""
+    names = dict(tree_flatten(Module.trainable_parameters(model)))
+    others = any(name.rpartition(".")[2] not in _ADAPTER_KEYS for name in names)
+    return others and bool(adapters_of(model))
+
+
+def merged(model: Module) -> dict[str, Callable[[], dict[str, mx.array]]]:
+    """For each adapter, the weights of the layer that `mlx_lm.fuse` would put in its place."""
+
+    def weights(adapter: Any) -> dict[str, mx.array]:
+        words = random_words()  # `fuse` makes a new layer, which draws its initial weights.
+        fused = dict(tree_flatten(adapter.fuse().parameters()))
+        set_random_key(words)
+        return fused
+
+    return {path: partial(weights, adapter) for path, adapter in adapters_of(model).items()}
+
+
+def adapter_config(model: Any) -> dict[str, Any] | None:
+    """The settings from which mlx-lm would build this model's adapters, if there are any such."""
+    adapters = adapters_of(model)
+    if not adapters:
+        return {"fine_tune_type": "full"}
+    blocks = [dict(Module.named_modules(block)) for block in getattr(model, "layers", ())]
+    inner = [{key for key, module in block.items() if "lora_a" in module} for block in blocks]
+    in_blocks = {id(module) for block in blocks for module in block.values()}
+    first = next((index for index, keys in enumerate(inner) if keys), len(blocks) - 1)
+    keys = set[str]().union(*inner)
+    settings = {
+        ("m" in a, _rank(a), a.scale, round(1 - a.dropout._p_1, 9)) for a in adapters.values()
+    }
+    regular = all(own == keys & block.keys() for own, block in zip(inner[first:], blocks[first:]))
+    if len(settings) > 1 or not regular or not blocks or needs_merging(model):
+        return None
+    ((dora, rank, scale, dropout),) = settings
+    keys |= {path for path, adapter in adapters.items() if id(adapter) not in in_blocks}
+    return {
+        "fine_tune_type": "dora" if dora else "lora",
+        "num_layers": len(blocks) - first,
+        "lora_parameters": {"rank": rank, "scale": scale, "dropout": dropout, "keys": sorted(keys)},
+    }
+
+
+def _rank(adapter: Module) -> int:
+    """A layer of experts has (experts, rank, inputs), and any other (inputs, rank)."""
+    return int(adapter.lora_a.shape[1])

@@ -1,0 +1,158 @@
+"""`sharded_lm.loss`: mlx-lm's `default_loss`, a chunk of tokens at a time.
+
+Each chunk's gradients are made in the forward pass, while its logits are there. So nothing is
+computed twice, and only one chunk's logits exist at any time.
+"""
+
+import typing
+import weakref
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.nn import Module
+from mlx_lm.tuner.trainer import default_loss
+
+from sharded_lm.head.proof import why_inseparable
+from sharded_lm.head.twin import Head, Place, backbone_of
+from sharded_optim.integration import as_call_of, depends, paced, tracing, warn, with_vjp
+
+# Fewer tokens in a chunk would make the products slow, and more chunks would slow the tracing.
+_FEWEST_TOKENS = 96
+_MOST_CHUNKS = 32
+# By the model's id and whether it is training: why it needs the plain loss, or "" if it does not.
+_verdicts: dict[tuple[int, bool], str] = {}
+
+
+def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
+    """The mean cross-entropy of the batch's targets, and their number, as `default_loss` gives.
+
+    It never holds all the logits. For a model where it cannot prove that this gives the same
+    result, it warns once and holds them.
+    """
+    return loss_by(why_inseparable, model, batch, lengths)
+
+
+def loss_by(
+    prove: Callable[[Head], str], model: Module, batch: mx.array, lengths: mx.array
+) -> tuple[mx.array, mx.array]:
+    backbone = backbone_of(model)
+    if backbone is None:
+        _decide(model, lambda: "its blocks are not in a module of their own")
+    if backbone is None or _verdicts.get((id(model), model.training)):
+        return typing.cast(tuple[mx.array, mx.array], default_loss(model, batch, lengths))
+    inputs, targets = batch[:, :-1], batch[:, 1:]
+    places = mx.arange(1, targets.shape[1] + 1)
+    mask = (places >= lengths[:, :1]) & (places <= lengths[:, 1:])
+    count = mask.sum()
+
+    def run() -> mx.array:
+        head = Head(model, backbone, inputs)
+        if _decide(model, lambda: head.obstacle or prove(head)) or head.obstacle:
+            each: mx.array = nn.losses.cross_entropy(head.logits, targets) * mask
+            return each.astype(mx.float32).sum() / count
+        return _in_chunks(head, [inputs, targets, mask], count, model.training and tracing())
+
+    return as_call_of(model, run), count
+
+
+def _decide(model: Module, find: Callable[[], str]) -> str:
+    if (key := (id(model), model.training)) not in _verdicts:
+        told = _verdicts.get((id(model), not model.training))
+        _verdicts[key] = reason = find()
+        weakref.finalize(model, _verdicts.pop, key)
+        if reason and not told:
+            warn(f"This model gets the plain loss, which holds all the logits, because {reason}.")
+    return _verdicts[key]
+
+
+def _total(logits: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
+    """The summed cross-entropy, with a backward that needs one array where MLX's needs three."""
+
+    def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
+        logits, targets, mask = primals
+        right = mx.equal(targets[..., None], mx.arange(logits.shape[-1]))
+        weights = (mask * cotangents[0])[..., None].astype(logits.dtype)
+        to_logits = (mx.softmax(logits, axis=-1, precise=True) - right) * weights
+        return [to_logits, mx.zeros_like(targets), mx.zeros_like(mask)]
+
+    # In float16 the small probabilities, and so their gradients, would underflow.
+    logits = logits.astype(mx.float32) if logits.dtype == mx.float16 else logits
+    each = nn.losses.cross_entropy(logits, targets) * mask
+    return with_vjp([logits, targets, mask], [each.astype(mx.float32).sum()], vjp)[0]
+
+
+class _Chunks:
+    """The sums of the loss, and under a transform of its gradients, over the chunks so far."""
+
+    def __init__(self, head: Head, factor: mx.array) -> None:
+        self._head, self._factor = head, factor
+        self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
+        self.total, self.to_hidden = mx.array(0.0), list[mx.array]()
+        self.to_weights: dict[Place, mx.array] = {}
+
+    def add(self, hidden: mx.array, inputs: mx.array, targets: mx.array, mask: mx.array) -> None:
+        head = self._head
+
+        def total(hidden: mx.array, *trainable: mx.array) -> mx.array:
+            weights = self._weights | dict(zip(head.trainable, trainable))
+            return _total(head(hidden, inputs, weights, self._watch), targets, mask)
+
+        primals = [hidden, *(self._weights[place] for place in head.trainable)]
+        if not tracing():
+            self.total = self.total + total(*primals)
+            return
+        (part,), (to_hidden, *to_weights) = mx.vjp(total, primals, [self._factor])
+        self.total = self.total + part
+        self.to_hidden.append(to_hidden)
+        for place, gradient in zip(head.trainable, map(_summable, to_weights)):
+            before = self.to_weights.get(place)
+            self.to_weights[place] = gradient if before is None else before + gradient
+
+    def _watch(self, place: Place, x: mx.array, out: mx.array) -> mx.array:
+        """Add this product's share into its weight's gradient in place, which MLX would not."""
+
+        def vjp(_: Sequence[mx.array], cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
+            left, right = (_summable(a.reshape(-1, a.shape[-1])) for a in (cotangents[0], x))
+            before = self.to_weights.get(place)
+            self.to_weights[place] = (
+                left.T @ right if before is None else mx.addmm(before, left.T, right)
+            )
+            return cotangents
+
+        return with_vjp([out], [out], vjp)[0]
+
+
+def _summable(array: mx.array) -> mx.array:
+    return array.astype(mx.float32) if array.dtype == mx.float16 else array
+
+
+def _in_chunks(head: Head, columns: list[mx.array], count: mx.array, training: bool) -> mx.array:
+    """`columns` are the inputs, the targets and the mask."""
+    flats = [mx.stop_gradient(x).reshape(1, -1, *x.shape[2:]) for x in (head.hidden, *columns)]
+    tokens = flats[0].shape[1]
+    size = -(-tokens // max(1, min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)))
+    # A float16 model's loss scale arrives only in backward. Until then its gradients are those of
+    # the sum, which do not underflow as the mean's would.
+    half = head.logits.dtype == mx.float16
+    early, late = (mx.array(1.0), 1 / count) if half else (1 / count, mx.array(1.0))
+    sums = _Chunks(head, early)
+    for start in range(0, tokens, size):
+        hidden, *rest = (flat[:, start : start + size] for flat in flats)
+        if start:  # Each chunk waits until the last one's logits have been used and freed.
+            gradients = [*sums.to_hidden[-1:], *sums.to_weights.values()] if training else []
+            (hidden,) = depends(
+                [hidden], [paced(depends([mx.array(0)], [sums.total, *gradients])[0])]
+            )
+        sums.add(hidden, *rest)
+    if not tracing():
+        return sums.total / count
+    primals = [head.hidden, *(head.weights[place] for place in sums.to_weights)]
+    to_hidden = mx.concatenate(sums.to_hidden, axis=1).reshape(head.hidden.shape)
+    gradients = [to_hidden, *sums.to_weights.values()]
+
+    def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
+        factor = cotangents[0] * late
+        return [(g * factor).astype(p.dtype) for p, g in zip(primals, gradients)]
+
+    return with_vjp(primals, [sums.total / count], vjp)[0]
