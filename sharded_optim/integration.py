@@ -17,7 +17,8 @@ from .compat.transforms import tracing, with_vjp
 from .distributed.cluster import Cluster
 from .distributed.watchdog import die_soon
 from .errors import RankWarning, warn
-from .gather.proxies import as_call_of, plain_class
+from .gather.proxies import as_call_of
+from .gather.replay import plain_class
 from .optimizer import ShardedOptimizer
 from .plan import options as declared
 from .plan.memory import Costs, costs, machine_memory, size_text

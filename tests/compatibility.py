@@ -45,6 +45,12 @@ without checkpointing. The rest is the unit used last (backward needs it at once
 and weights that the model reads outside their own module's call. These models have two to four
 blocks, so the head alone is about a tenth of them.""",
     ),
+    (
+        "The plain loss",
+        "mlx-lm architecture",
+        """`sharded_lm.loss` gives stock's loss and gradients for every architecture above. For
+these it holds all the logits, and says why.""",
+    ),
 ]
 
 

@@ -29,7 +29,7 @@ from ..state.sync import StepSync
 from .backward import BackwardPass
 from .lookup import look_up
 from .rebinding import refusal
-from .replay import Method, Replay, SideEffects, call, is_replayable
+from .replay import Method, Place, Replay, SideEffects, call, is_replayable, members, plain_class
 from .scaling import scaled_call
 
 _UNSCALED = (
@@ -62,10 +62,12 @@ class Engine:
         self._deferred = {p for b in plan.trainable if b.defers_reduce for p in b.params}
         self._unit_of = {id(m): path for path, m in modules_of(model).items() if path in self.units}
         self._stack: list[Module] = []
-        self._leaf: Module | None = None
+        self._layers = {id(m): self._weights_of(m) for m in modules_of(model).values()}
+        # The layer whose call is being recorded, and whether it may have views of whole pieces.
+        self._layer: Module | None = None
+        self._views = False
         self._input: mx.array | None = None
         self._gathers = self._events = 0
-        self._unreplayable: set[Method] = set()
         self._fixed = guard(lambda: sync.refuse(refusal("This weight")), has_values=True)
         # The placeholders as they were before the open pass's transform replaced them.
         self._before: Mapping[Param, mx.array] = {}
@@ -81,6 +83,9 @@ class Engine:
         """Forget every array of the last pass."""
         self.backward: BackwardPass | None = None
         self._validating = False
+        # Whether each method's last call could be replayed. Each pass finds out anew, so that a
+        # rank's collectives do not depend on how many passes it has traced.
+        self._replayed: dict[Method, bool] = {}
         self._release()
 
     def settle(self) -> None:
@@ -108,7 +113,7 @@ class Engine:
             self._shown = {}
 
     def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
-        if module is self._leaf:
+        if module is self._layer:
             return call(method, module, arguments)
         arrays = [value for value in arguments.values() if isinstance(value, mx.array)]
         outermost = not self._stack
@@ -140,12 +145,12 @@ class Engine:
             return self._fixed(self._read_outside(param))
         gathered = self._open.get(param.unit) or self._gather(param.unit)[0]
         gathered.used.add(param)
-        own = param.container is self._leaf
+        own = param in self._layers.get(id(self._layer), {}).values()
         self._events += not own
         if param in gathered.assigned:
             return gathered.assigned[param]
         weight = gathered.wholes[param]
-        if gathered.transient and not own:
+        if gathered.transient and not (own and self._views):
             # Backward will keep this weight. A copy lets the rest of its piece be released.
             weight = gathered.copies.setdefault(param, mx.contiguous(weight))
         if self.backward:
@@ -163,6 +168,13 @@ class Engine:
             self.backward.edits.note_assignment(param, value)
         self._events += 1
         gathered.assigned[param] = value
+
+    def _weights_of(self, module: Module) -> dict[Place, Param]:
+        """The weights behind proxies, if `module` is a layer that lies within one unit."""
+        sites = ((name, self.sites.get(id(m), {})) for name, m in members(module).items())
+        found = {(name, key): param for name, own in sites for key, param in own.items()}
+        holds_arrays = any(isinstance(value, mx.array) for value in module.values())
+        return found if holds_arrays and len({p.unit for p in found.values()}) == 1 else {}
 
     def _cross_boundary(self) -> None:
         self._before = self._shown = {}  # `mx.compile` has put its own arrays in the model.
@@ -198,11 +210,12 @@ class Engine:
             out = scaled_call(method, module, arguments, self.backward)
             self._open.clear()
             return out
-        own, kind = self.sites.get(id(module)), type(module).__mro__[1]
+        own, kind = self._layers.get(id(module)), plain_class(module)
         if own and is_lookup(method, kind) and (out := self._look_up(own, arguments)) is not None:
             return out
         inputs = [key for key, value in arguments.items() if is_float(value)]
-        if not own or not inputs or not is_replayable(module, arguments):
+        hopeless = not self._replayed.get(method, True) and id(module) not in self.sites
+        if not own or not inputs or hopeless or not is_replayable(module, arguments):
             # With integer inputs alone it is a lookup, whose backward needs no weights.
             return call(method, module, arguments)
         unit = next(iter(own.values())).unit
@@ -211,44 +224,43 @@ class Engine:
         gathered = self._open[unit]
         worthwhile = gathered.transient and any(len(p.shape) > 1 for p in own.values())
         assigned = any(param in gathered.assigned for param in own.values())
-        if not worthwhile or assigned or self._edited(own) or method in self._unreplayable:
+        if not worthwhile or assigned or self._edited(own) or not self._replayed.get(method, True):
             return call(method, module, arguments)
-        return self._call_leaf(method, module, arguments, unit)
+        return self._call_layer(method, module, arguments, unit)
 
-    def _look_up(self, own: dict[str, Param], arguments: dict[Any, Any]) -> mx.array | None:
+    def _look_up(self, own: dict[Place, Param], arguments: dict[Any, Any]) -> mx.array | None:
         """An embedding's lookup, if its backward may find a tied head's gradient waiting."""
-        param, backward, given = own.get("weight"), self.backward, list(arguments.values())
+        param, backward, given = own.get(("", "weight")), self.backward, list(arguments.values())
         if not backward or param not in self._deferred or list(map(type, given)) != [mx.array]:
             return None
         if param.unit in self._open or self._edited(own):
             return None  # The head's gradient must go straight to a gate.
         return look_up(self.read(param), given[0], lambda: backward.take(param))
 
-    def _edited(self, own: dict[str, Param]) -> bool:
+    def _edited(self, own: dict[Place, Param]) -> bool:
         backward = self.backward
         return bool(backward and any(backward.edits.of(p) is not None for p in own.values()))
 
-    def _call_leaf(
+    def _call_layer(
         self, method: Method, module: Module, arguments: dict[Any, Any], unit: str
     ) -> Any:
-        """Run a leaf so that its backward takes regathered weights, and not these."""
-        own, number = self.sites[id(module)], self._open[unit].number
-        replay = Replay(method, type(module).__mro__[1], module, arguments)
+        """Run a layer so that its backward takes regathered weights, and not these."""
+        own, number = self._layers[id(module)], self._open[unit].number
+        replay, parts = Replay(method, module, arguments), members(module)
         # `x += y` changes the Python object, so the inputs are noted first.
         inputs = [copy(arguments[key]) for key in replay.argument_keys]
-        effects = SideEffects(module)
-        events, outer, self._leaf = self._events, self._leaf, module
+        effects, events, outer = SideEffects(module), self._events, (self._layer, self._views)
+        # Copies until the method has proved replayable, or backward might keep a whole piece.
+        self._layer, self._views = module, method in self._replayed
         try:
             out = call(method, module, arguments)
             pure = events == self._events and effects.none() and not self._edited(own)
-            if not pure or not is_float(out):
-                # Running it again might give another result, so backward will keep its weights.
-                # They are views that hold a whole piece: later calls of this method get copies.
-                self._unreplayable.add(method)
-                return out
-            weights = [module[key] for key in replay.weight_keys]
+            self._replayed[method] = pure and is_float(out)
+            if not self._replayed[method]:
+                return out  # Running it again might give another result.
+            weights = [parts[name][key] for name, key in replay.places]
         finally:
-            self._leaf = outer
+            self._layer, self._views = outer
         count = len(replay.argument_keys)
 
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
@@ -256,8 +268,9 @@ class Engine:
             # If no gather has happened since this forward call, its weights are still in memory.
             if number != self._gathers:
                 wholes = self._regather(unit, number, cotangents[0])
-                keys = replay.weight_keys
-                weights = [wholes[own[k]] if k in own else w for k, w in zip(keys, weights)]
+                weights = [
+                    wholes[own[k]] if k in own else w for k, w in zip(replay.places, weights)
+                ]
             return replay.vjp(primals[:count], weights, cotangents[0])
 
         return with_vjp([*inputs, *weights], [out], vjp)[0]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -201,11 +200,6 @@ class Proxies:
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(Proxy, name, getattr(base, name))
         return Proxy
-
-
-def plain_class(module: Module) -> type:
-    """The module's own class, without its proxy."""
-    return typing.cast(type, getattr(type(module), "_proxy_of", [type(module)])[0])
 
 
 def as_call_of(model: Module, function: Callable[[], Any]) -> Any:

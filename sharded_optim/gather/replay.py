@@ -1,6 +1,10 @@
-"""The backward of a module with no children, over other weights than its forward used."""
+"""The backward of a layer, over other weights than its forward used.
+
+A *layer* is a module that holds arrays, together with its children if they have none of their own.
+"""
 
 import random
+import typing
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from types import FunctionType
@@ -15,6 +19,8 @@ from ..compat.library import frozen_keys
 from ..compat.transforms import Arrays
 
 Method = Callable[..., Any]
+# An array of a layer: the name of the child that holds it, or "" for the layer's own, and its key.
+Place = tuple[str, str]
 
 _CONSTANTS = (bool, int, float, str, type(None), mx.Dtype, np.generic)
 
@@ -32,11 +38,21 @@ def _is_constant(value: Any) -> bool:
     return is_dataclass(value) and _is_constant(getattr(value, "__dict__", object))
 
 
-def is_replayable(module: Module, arguments: Mapping[Any, Any]) -> bool:
-    """Whether every array that the call could use is an argument or one of the module's own."""
-    visible = [*arguments.values(), *module.values()]
-    rest = [value for value in visible if not isinstance(value, mx.array)]
-    return _is_constant([*rest, *vars(module).values()])
+def plain_class(module: Module) -> type:
+    """The module's own class, without its proxy."""
+    return typing.cast(type, getattr(type(module), "_proxy_of", [type(module)])[0])
+
+
+def members(layer: Module) -> dict[str, Module]:
+    return {"": layer} | {k: v for k, v in dict.items(layer) if isinstance(v, Module)}
+
+
+def is_replayable(layer: Module, arguments: Mapping[Any, Any]) -> bool:
+    """Whether every array that the call could use is an argument or one of the layer's own."""
+    parts = members(layer)
+    visible = [v for n, m in parts.items() for k, v in m.items() if n or k not in parts]
+    rest = [value for value in (*arguments.values(), *visible) if not isinstance(value, mx.array)]
+    return _is_constant([rest, [vars(module) for module in parts.values()]])
 
 
 class SideEffects:
@@ -50,8 +66,9 @@ class SideEffects:
         return same and self._generators == _generators() and is_replayable(self._module, {})
 
 
-def _held(module: Module) -> list[Any]:
-    return [*module.values(), *vars(module).values(), random_key()]
+def _held(layer: Module) -> list[Any]:
+    held = (v for m in members(layer).values() for v in (*m.values(), *vars(m).values()))
+    return [*held, random_key()]
 
 
 def _generators() -> tuple[Any, ...]:
@@ -66,33 +83,47 @@ def call(method: Method, module: Module, arguments: Mapping[Any, Any]) -> Any:
 
 
 class Replay:
-    """A call to a leaf, without its arrays, to be differentiated later.
+    """A call to a layer, without its arrays, to be differentiated later.
 
-    The replayed output is dead code and never runs, so the forward pass is not recomputed.
-    Every array goes in as a primal: closing over one would make tracing quadratic.
+    The replayed output is dead code, so forward runs again only as far as a gradient needs its
+    values: not at all in a `Linear`. Every array goes in as a primal: closing over one would make
+    tracing quadratic.
     """
 
-    def __init__(
-        self, method: Method, kind: type[Module], module: Module, arguments: Mapping[Any, Any]
-    ) -> None:
-        self._method, self._kind, self._attributes = method, kind, dict(vars(module))
+    def __init__(self, method: Method, layer: Module, arguments: Mapping[Any, Any]) -> None:
+        self._method, parts = method, members(layer)
         self._arguments = {k: None if isinstance(v, mx.array) else v for k, v in arguments.items()}
-        self._entries = {k: v for k, v in module.items() if not isinstance(v, mx.array)}
         self.argument_keys = [k for k, v in arguments.items() if isinstance(v, mx.array)]
-        self.weight_keys = [k for k, v in module.items() if isinstance(v, mx.array)]
-        self._frozen = frozen_keys(module)
+        self._parts = {
+            name: (plain_class(module), dict(vars(module)), _constants(module))
+            for name, module in parts.items()
+        }
+        self.places = [
+            (n, k) for n, m in parts.items() for k, v in m.items() if isinstance(v, mx.array)
+        ]
+        self._frozen = {(name, key) for name, m in parts.items() for key in frozen_keys(m)}
 
     def vjp(self, arguments: Arrays, weights: Arrays, cotangent: mx.array) -> Arrays:
         def forward(*primals: mx.array) -> mx.array:
             live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
-            twin = self._kind.__new__(self._kind)
-            vars(twin).update(self._attributes)
-            dict.update(twin, self._entries)
-            for key, weight in zip(self.weight_keys, live[len(arguments) :]):
-                twin[key] = mx.stop_gradient(weight) if key in self._frozen else weight
-            out: mx.array = call(
-                self._method, twin, self._arguments | dict(zip(self.argument_keys, live))
-            )
+            twins = {name: _blank(*part) for name, part in self._parts.items()}
+            dict.update(twins[""], {name: twin for name, twin in twins.items() if name})
+            for (name, key), weight in zip(self.places, live[len(arguments) :]):
+                frozen = (name, key) in self._frozen
+                twins[name][key] = mx.stop_gradient(weight) if frozen else weight
+            given = self._arguments | dict(zip(self.argument_keys, live))
+            out: mx.array = call(self._method, twins[""], given)
             return out
 
         return mx.vjp(forward, [*arguments, *weights], [cotangent])[1]
+
+
+def _constants(module: Module) -> dict[str, Any]:
+    return {k: v for k, v in module.items() if not isinstance(v, mx.array | Module)}
+
+
+def _blank(kind: Any, attributes: dict[str, Any], entries: dict[str, Any]) -> Any:
+    twin = kind.__new__(kind)
+    vars(twin).update(attributes)
+    dict.update(twin, entries)
+    return twin

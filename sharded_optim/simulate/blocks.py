@@ -42,7 +42,7 @@ class Blocks:
         subclasses = {base: self._subclass(base) for base in set(map(type, blocks))}
         for block in blocks:
             block.__class__ = subclasses[type(block)]
-        model(tokens)
+        self.vocabulary = model(tokens).shape[-1]
         calls, self._calls = self._calls, None
         owner = {id(place[1]): id(block) for block in blocks for place in walk(block)}
         owners = {b: {owner.get(id(p.container)) for p in b.params} for b in plan.buckets}

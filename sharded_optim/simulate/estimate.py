@@ -35,8 +35,12 @@ _FEW_PIECES = 500
 
 @dataclass(frozen=True)
 class Peak:
+    """The step's peak, and the most that three kinds of arrays take, each at its own time."""
+
     total: int
-    activations: int
+    activations: int  # Those that forward makes, other than the two below.
+    logits: int
+    attention: int
 
 
 # Given an optimizer: a compiled step, from (batch, earlier gradients, whether to update) to
@@ -90,13 +94,25 @@ class Estimate:
         gradients = 0 if carries else whole.gradients - traced.gradients
         last = graph.value(loss).producer
         forward = lifetimes.ancestors(last) if last else set()
-        activations = [b for b in played.buffers if b.from_source and b.maker in forward]
-        saved, turn = _saved_by_skipped(blocks.samples, graph, played)
+        saved, turn = _saved_by_skipped(blocks.samples, graph, played, played.buffers)
         # Backward frees the skipped blocks' activations as it makes their gradients.
         growth = played.growth(played.buffers)
         peak = max(max(growth[: turn + 1]) + saved, max(growth[turn:]) + gradients)
-        needed = played.growth(replace(b, freed=max(b.born, b.last_read)) for b in activations)
-        return Peak(before + peak, max(needed) + saved)
+        kinds: tuple[list[lifetimes.Buffer], ...] = [], [], []
+        square = (batch[0].shape[1] - 1,) * 2
+        for buffer in (buffer for buffer in played.buffers if buffer.from_source):
+            if buffer.shape[-1:] == (blocks.vocabulary,):
+                kinds[1].append(buffer)
+            elif len(buffer.shape) > 3 and buffer.shape[-2:] == square:
+                kinds[2].append(buffer)
+            elif buffer.maker in forward:
+                kinds[0].append(buffer)
+        sizes = (
+            max(played.growth(replace(b, freed=max(b.born, b.last_read)) for b in kind))
+            + _saved_by_skipped(blocks.samples, graph, played, kind)[0]
+            for kind in kinds
+        )
+        return Peak(before + peak, *sizes)
 
     def _start(self, plan: Plan, group: Group) -> Any:
         """The trainer's optimizer as it is between steps, started as in a real run."""
@@ -114,14 +130,14 @@ class Estimate:
 
 
 def _saved_by_skipped(
-    samples: list[Sample], graph: Graph, played: lifetimes.Lifetimes
+    samples: list[Sample], graph: Graph, played: lifetimes.Lifetimes, among: list[lifetimes.Buffer]
 ) -> tuple[int, int]:
     """What the skipped blocks would save for backward, and when half of that would be freed."""
     saved: list[tuple[float, int]] = []
     for sample in samples:
         tags = (sample.start, sample.end, sample.next_end)
         start, end, next_end = (played.first_use[graph.value(tag)] for tag in tags)
-        own = (b for b in played.buffers if start < b.born < end and b.last_read > next_end)
+        own = (b for b in among if start < b.born < end and b.last_read > next_end)
         saved += [(buffer.freed, buffer.nbytes * sample.skipped) for buffer in own]
     total = left = sum(nbytes for _, nbytes in saved)
     for freed, nbytes in sorted(saved):

@@ -45,6 +45,7 @@ class Buffer:
     born: int  # -1 if it was there before
     from_source: bool
     maker: Operation | None = None
+    shape: tuple[int, ...] = ()
     last_read: int = -1
     freed: float = math.inf
     holders: int = 0
@@ -89,7 +90,7 @@ class Lifetimes:
             buffer.last_read = self.now
         views, dispatches = self._as_views(operation), 0
         if views is None:
-            copies = [self._new(v.nbytes, operation) for v in self._copied(operation)]
+            copies = [self._new(v, operation) for v in self._copied(operation)]
             views = [(self._place(operation, out), _dense(out.shape)) for out in operation.outputs]
             dispatches = len(held) if operation.name == "Concatenate" else 1 + len(copies)
             held += copies
@@ -143,7 +144,7 @@ class Lifetimes:
                 if alone and same and self._fills(value):
                     buffer.from_source = self._from_source(operation)
                     return buffer
-        return self._new(output.nbytes, operation)
+        return self._new(output, operation)
 
     def _fills(self, value: Value) -> bool:
         """Whether `value` is all of its buffer, in order."""
@@ -154,8 +155,9 @@ class Lifetimes:
     def _from_source(self, operation: Operation) -> bool:
         return any(self._views[value][0].from_source for value in operation.inputs)
 
-    def _new(self, nbytes: int, operation: Operation) -> Buffer:
-        self.buffers.append(Buffer(nbytes, self.now, self._from_source(operation), operation))
+    def _new(self, value: Value, operation: Operation) -> Buffer:
+        marked = self._from_source(operation)
+        self.buffers.append(Buffer(value.nbytes, self.now, marked, operation, value.shape))
         return self.buffers[-1]
 
     def _bind(self, value: Value, buffer: Buffer, strides: Strides) -> None:

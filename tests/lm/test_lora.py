@@ -6,20 +6,22 @@ import sys
 from types import SimpleNamespace
 
 import mlx.core as mx
+import mlx.optimizers as optim
 import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm import fuse
 from mlx_lm import lora as stock
-from mlx_lm.tuner import callbacks
+from mlx_lm.tuner import callbacks, trainer
 
+import sharded_lm
 from sharded_lm import lora
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.training import job
 from sharded_optim import ClusterError
 from sharded_optim.testing import run_ranks
-from tests.support import cluster
-from tests.support.parity import assert_same_weights, read_files
+from tests.support import cluster, models
+from tests.support.parity import assert_same_weights, read_files, trainer_run
 from tests.support.tiny_model import DATA, write_model
 
 
@@ -75,7 +77,9 @@ def test_stage_zero_is_stock_and_the_others_equal_it(flags, model, tmp_path):
         assert_same_weights(saved(tmp_path / f"stage{stage}"), want, start, 1e-3 if stage else 0)
 
 
-@pytest.mark.parametrize("kind", ["lora", "dora", "full"])
+@pytest.mark.parametrize(
+    "kind", ["lora", "dora", "full", "full --trainable *", "lora --trainable *.embed_tokens"]
+)
 def test_output_generates_and_fuses_in_stock_mlx_lm(kind, flags, model, tmp_path, monkeypatch):
     on_ranks(flags(f"--train --fine-tune-type {kind}"))
     out, fused = str(tmp_path / "out"), str(tmp_path / "fused")
@@ -88,6 +92,69 @@ def test_output_generates_and_fuses_in_stock_mlx_lm(kind, flags, model, tmp_path
     base, merged = (np.array(mlx_lm.load(path)[0](prompt)) for path in (str(model), fused))
     np.testing.assert_allclose(merged, np.array(tuned(prompt)), atol=1e-4)
     assert np.abs(merged - base).max() > 1e-2
+
+
+def test_trainable_gives_the_weights_of_stocks_trainer_on_the_same_parameters(
+    flags, model, tmp_path, monkeypatch
+):
+    def thawing(model, **keywords):
+        model.model.embed_tokens.unfreeze()
+        trainer.train(model=model, **keywords)
+
+    monkeypatch.setattr(stock, "train", thawing)
+    base = read_files(model)["model.safetensors"][1]
+    full = "--train --fine-tune-type full"
+    run_ranks(2, lambda _: stock_run(flags(full, "stock")))
+    on_ranks(flags(f"{full} --trainable model.embed_tokens"))
+    assert "model.embed_tokens.weight" in saved(tmp_path / "out")
+    assert_same_weights(saved(tmp_path / "out"), saved(tmp_path / "stock"), base)
+    # With adapters, the main file has them merged, and the numbered ones have them as they are.
+    lora.run(flags("--train --trainable *.embed_tokens --save-every 3", "mixed"))
+    stock_run(flags("--train", "raw"))
+    raw, files = saved(tmp_path / "raw"), read_files(tmp_path / "mixed")
+    merged = {name: base[name] for name in files["adapters.safetensors"][1]}
+    for name in merged:
+        layer = name.removesuffix("weight")
+        lora_a, lora_b = raw.get(f"{layer}lora_a"), raw.get(f"{layer}lora_b")
+        merged[name] = raw[name] if name in raw else base[name] + 20 * (lora_a @ lora_b).T
+    assert_same_weights(files["adapters.safetensors"][1], merged, base)
+    assert files["0000003_adapters.safetensors"][1].keys() == raw.keys()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "quantized", "expected"),
+    [
+        ("embed_tokens", False, "did you mean model.embed_tokens.weight?"),
+        ("*.embed_tokens", True, "is quantized, and has no gradient"),
+        ("model.norm", True, "would round the adapters away"),
+    ],
+)
+def test_trainable_refuses_what_cannot_be_trained(pattern, quantized, expected, flags, tmp_path):
+    config = {"quantization": {"group_size": 32, "bits": 4}} if quantized else {}
+    more = f"--train --trainable {pattern} --model {write_model(tmp_path / 'model', **config)}"
+    assert all(expected in error for error in errors_of(lambda _: flags(more)))
+
+
+def test_a_merged_file_is_not_taken_for_adapters_to_go_on_from(flags, tmp_path):
+    mixed = "--train --trainable *.embed_tokens"
+    lora.run(flags(mixed))
+    again = f"{mixed} --resume-adapter-file {tmp_path / 'out' / 'adapters.safetensors'}"
+    with pytest.raises(InputError, match=r"merged.*numbered"):
+        lora.run(flags(again, "again"))
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", "mixed"])
+@pytest.mark.parametrize("stage", [0, 3])
+def test_train_writes_a_folder_that_mlx_lm_loads(kind, stage, model, tmp_path):
+    tuned = models.tuned(mlx_lm.load(str(model))[0], kind, dropout=0.25, layers=2)
+    run = trainer_run(tuned, optim.SGD(0.1), stage, tmp_path, train=sharded_lm.train)
+    loaded, prompt = mlx_lm.load(str(model), adapter_path=tmp_path / "rank0")[0], mx.array([[3, 9]])
+    if stage:
+        run.optimizer.unshard()
+    assert mx.allclose(loaded(prompt), tuned.eval()(prompt), atol=1e-5)
+    assert not mx.allclose(loaded(prompt), mlx_lm.load(str(model))[0](prompt), atol=1e-3)
+    dropouts = [m._p_1 for m in loaded.modules() if hasattr(m, "_p_1")]
+    assert set(dropouts) == (set() if kind == "mixed" else {0.75})
 
 
 def test_test_loss_is_stocks_with_and_without_training(flags, capsys):

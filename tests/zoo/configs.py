@@ -402,7 +402,7 @@ UNTRAINABLE: dict[str, str] = {
 }
 
 
-def build(name: str, seed: int = 0) -> nn.Module:
+def build(name: str, seed: int = 0, **changes) -> nn.Module:
     """An evaluated fp32 model whose weights depend only on ``name`` and ``seed``.
 
     Reseeds MLX's global generator, which the layers' initialisers draw from.
@@ -410,7 +410,7 @@ def build(name: str, seed: int = 0) -> nn.Module:
     architecture = importlib.import_module(f"mlx_lm.models.{name}")
     mx.random.seed(seed)
     # Some architectures write into their config.
-    args = architecture.ModelArgs.from_dict(copy.deepcopy(CONFIGS[name]))
+    args = architecture.ModelArgs.from_dict(copy.deepcopy(CONFIGS[name]) | changes)
     model = architecture.Model(args)
     model.update(tree_map(_perturb, model.parameters()))
     mx.eval(model.state)

@@ -142,6 +142,34 @@ def test_blocks_are_released_and_the_measure_notices_when_not(kind, monkeypatch)
     assert released("llama", kind) < 0.2
 
 
+# Wide, because MLX never copies out of a piece under 16 kB, and deep, so that the head is small.
+WIDE = {"hidden_size": 256, "num_hidden_layers": 8}
+FAMILIES = {
+    "deepseek_v3": WIDE,
+    "mamba2": WIDE | {"intermediate_size": 256, "num_heads": 32},
+    "nemotron_h": WIDE | {"hybrid_override_pattern": list("M*-EM*-E"), "mamba_num_heads": 32},
+    "llama": WIDE | {"intermediate_size": 512, "head_dim": 64},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, "all") for name in FAMILIES),
+        *((name, "lora") for name in FAMILIES),
+        ("llama", "dora"),
+        ("llama", "qdora"),
+    ],
+)
+def test_weights_that_a_parent_reads_do_not_hold_their_blocks(name, kind):
+    tokens = mx.array([[1, 2, 3]]), mx.array([[0, 3]])
+
+    def make():
+        return models.tuned(build(name, **FAMILIES[name]), kind).train()
+
+    assert released_share(make, lambda model: loss(model, *tokens)) > 0.8
+
+
 def test_assigning_a_weight_does_not_keep_its_block():
     assert released("gemma3n", "all") > 0.85
 

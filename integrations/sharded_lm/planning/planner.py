@@ -101,8 +101,10 @@ class Planner:
         stages = self.stages(args)
         if choice := self.choose(args, stages):
             return args, choice
-        for master in dict.fromkeys([args.master_dtype, *([] if args.lean_state else ["model"])]):
-            ladder = list(_leaner(varied(args, master_dtype=master)))
+        # Lean state comes first, because it loses less than having no masters does.
+        coarser: list[dict[str, Any]] = [{"lean_state": True}, {"master_dtype": "model"}]
+        for change in [{}, *([] if args.lean_state or args.master_dtype == "model" else coarser)]:
+            ladder = list(_leaner(varied(args, **change)))
             if self.choose(ladder[-1], [3]):
                 return next((rung, c) for rung in ladder if (c := self.choose(rung, stages)))
         return self._more_ranks(args, stages)

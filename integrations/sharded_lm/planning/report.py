@@ -4,13 +4,19 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
+import mlx.core as mx
+
 from sharded_lm.planning.planner import MARGIN, Planner
 from sharded_optim.integration import machine_memory, size_text
 
 # Bytes a second, at the link's nominal rate. Thunderbolt's is that of versions 3 and 4.
 LINKS = {"1 Gbit Ethernet": 1e9 / 8, "10 Gbit Ethernet": 10e9 / 8, "Thunderbolt": 40e9 / 8}
-_ADVISED = ("ranks", "grad_checkpoint", "batch_size", "grad_accumulation_steps", "master_dtype")
-_PARTS = ("weights", "masters", "optimizer_state", "gradients", "gathered", "activations", "peak")
+_ADVISED: tuple[str, ...] = ("ranks", "grad_checkpoint", "batch_size", "grad_accumulation_steps")
+_ADVISED += ("master_dtype", "lean_state")
+_HELD = ("weights", "masters", "optimizer_state", "gradients", "gathered")
+_PARTS = (*_HELD, "activations", "logits", "attention", "peak")
+# From here on, attention's scores are a large part of a plan that is made on a CPU.
+_LONG_ROW = 4096
 
 
 def report(args: SimpleNamespace) -> dict[str, Any]:
@@ -23,6 +29,10 @@ def report(args: SimpleNamespace) -> dict[str, Any]:
         notes.append("no data was named, so every row is taken to have max_seq_length tokens")
     stages = [0, 2, 3] if args.compute_dtype else [0, 1, 2, 3]
     rows, tokens = planner.batch(args)[0].shape
+    if tokens >= _LONG_ROW and mx.default_device() == mx.cpu:
+        notes.append(
+            "a CPU holds all of attention's scores and Metal does not, so a Mac needs less"
+        )
     result = {"model": args.model, "ranks": args.ranks, "memory_bytes": planner.budget}
     result |= {"micro_batch": rows, "tokens": tokens, "notes": notes, "advice": None}
     result["stages"] = {str(stage): _stage(planner, args, stage) for stage in stages}
@@ -39,7 +49,8 @@ def report(args: SimpleNamespace) -> dict[str, Any]:
 
 def _stage(planner: Planner, args: SimpleNamespace, stage: int) -> dict[str, Any]:
     costs, peak = planner.costs(args, stage), planner.peak(args, stage)
-    sizes = asdict(costs.held) | {"activations": peak.activations, "peak": peak.total}
+    sizes = asdict(costs.held) | asdict(peak)
+    sizes["peak"] = sizes.pop("total")
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
         "fits": planner.fits(peak.total),
         "bytes_sent": costs.bytes_sent,
@@ -78,6 +89,8 @@ def _advice(result: dict[str, Any]) -> list[str]:
         flags.append("--grad-checkpoint")
     if advice["master_dtype"] == "model":
         flags.append("--master-dtype model")
+    if advice["lean_state"]:
+        flags.append("--lean-state")
     if advice["kept_units"]:
         flags.append(f"--memory-budget {result['memory_bytes'] / 1e9:g}GB")
     lines = []

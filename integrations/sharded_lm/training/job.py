@@ -19,7 +19,7 @@ from sharded_lm.compat.reuse import rebound
 from sharded_lm.head.loss import loss
 from sharded_lm.inputs import checks, data, options
 from sharded_lm.inputs.errors import InputError
-from sharded_lm.inputs.trainable import unfreeze
+from sharded_lm.inputs.trainable import check_not_merged, unfreeze
 from sharded_lm.planning import auto
 from sharded_lm.training import display
 from sharded_lm.training.output import check_writable
@@ -107,6 +107,7 @@ class Job:
         args = self.args
         unfreeze(model, args.trainable)
         self.merges = needs_merging(model)
+        check_not_merged(model, args.resume_adapter_file)
         self._prepared()
         if args.zero_stage == 0:
             self._write_config()

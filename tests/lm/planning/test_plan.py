@@ -138,11 +138,11 @@ def test_advice_gets_leaner_as_memory_shrinks(small):
     assert planner.advise(args) is None
 
 
-def test_advice_drops_the_masters_before_it_adds_machines(tmp_path):
+def test_advice_takes_lean_state_before_it_adds_machines(tmp_path):
     write_headers(tmp_path, "BF16", **SMALL)
     args = options(tmp_path, f"{FULL} --batch-size 2 --max-seq-length 32")
     settings, _ = Planner(args, 45e6).advise(args)
-    assert (settings.master_dtype, settings.ranks) == ("model", 2)
+    assert (settings.lean_state, settings.master_dtype, settings.ranks) == (True, "float32", 2)
 
 
 def test_auto_takes_the_least_traffic_that_fits(small):
