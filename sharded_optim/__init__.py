@@ -2,5 +2,6 @@
 
 from .errors import CheckpointError, ClusterError
 from .optimizer import ShardedOptimizer
+from .startup import shard
 
-__all__ = ["CheckpointError", "ClusterError", "ShardedOptimizer"]
+__all__ = ["CheckpointError", "ClusterError", "ShardedOptimizer", "shard"]

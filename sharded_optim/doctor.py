@@ -22,6 +22,7 @@ from .optimizer import ShardedOptimizer
 from .plan.facts import versions
 from .plan.memory import machine_memory, size_text
 from .plan.options import Stage
+from .state.speed import measure_disk
 
 _STEPS = 4
 _VOCABULARY, _WIDTH = 53, 19
@@ -145,6 +146,14 @@ def _check_link(cluster: Cluster) -> None:
     _say(cluster, "Metal", f"units up to {size_text(largest)} are gathered in time")
 
 
+def _check_disks(cluster: Cluster, folder: str | None) -> None:
+    for rank in range(cluster.size):  # In turn, since ranks may share a disk.
+        with cluster.together("measuring the disk"):
+            rates = measure_disk(folder, rank) if rank == cluster.rank else ()
+        read, write = map(size_text, cluster.share("measuring the disk", rates)[rank])
+        _say(cluster, f"disk {rank}", f"reads {read}/s, writes {write}/s")
+
+
 def _say(cluster: Cluster, what: str, text: str) -> None:
     if cluster.rank == 0:
         print(f"{what:<10} {text}", flush=True)
@@ -153,8 +162,8 @@ def _say(cluster: Cluster, what: str, text: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="sharded_optim.doctor",
-        description="Test this cluster: its machines, its link, and each stage against the plain "
-        "optimizer. Start it with mlx.launch, as you would start training.",
+        description="Test this cluster: its machines, link and disks, and each stage against the "
+        "plain optimizer. Start it with mlx.launch, as you would start training.",
     )
     parser.add_argument(
         "--timeout",
@@ -163,8 +172,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="SECONDS",
         help="how long to wait for a rank that makes no progress (default: %(default)s)",
     )
-    timeout = parser.parse_args(argv).timeout
-    if not timeout > 0:
+    parser.add_argument(
+        "--offload-dir", metavar="PATH", help="the disk to measure (default: the temporary folder)"
+    )
+    args = parser.parse_args(argv)
+    if not (timeout := args.timeout) > 0:
         parser.error(f"--timeout must be a number above 0, not {timeout:g}")
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -173,9 +185,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             _check_machines(cluster)
             if cluster.size > 1:
                 _check_link(cluster)
+            _check_disks(cluster, args.offload_dir)
             _check_stages(cluster)
         by_rank = cluster.share("collecting the warnings", [str(w.message) for w in caught])
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         print(f"sharded_optim.doctor: FAILED: {error}", file=sys.stderr, flush=True)
         if argv is None:
             die_soon()

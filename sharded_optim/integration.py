@@ -25,10 +25,13 @@ from .plan.memory import Costs, costs, machine_memory, size_text
 from .plan.rules import inner_optimizers
 from .sharding import Replacements
 from .simulate.estimate import Estimate, Peak
+from .startup import FOR_RUNNING
 from .state import progress
 from .state.loading import fetch
+from .state.speed import measure_disk
 
 __all__ = [
+    "FOR_RUNNING",
     "Cluster",
     "Costs",
     "Estimate",
@@ -42,6 +45,7 @@ __all__ = [
     "drop_buffer",
     "files",
     "machine_memory",
+    "measure_disk",
     "paced",
     "plain_class",
     "progress",
@@ -61,6 +65,7 @@ class Handle:
     def __init__(self, optimizer: ShardedOptimizer) -> None:
         self._sharding = sharding = optimizer._sharding
         self.cluster, self.has_placeholders = sharding.cluster, bool(sharding.plan.placeholders)
+        self.offloads = sharding.plan.offloads
         self.optimizers = list(inner_optimizers(sharding.optimizer))
 
     def costs(self, accumulation: int, sharded: bool = True) -> Costs:

@@ -15,22 +15,13 @@ import mlx.core as mx
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 
-from .compat.probes import check_mlx
 from .compat.transforms import tracing
-from .distributed import selftest
 from .distributed.backends import Group
-from .distributed.cluster import Cluster
 from .errors import warn
-from .layout.units import survey
-from .plan.buckets import LEAN_MOMENTS, Plan
-from .plan.facts import facts_of
-from .plan.memory import fit, footprint, machine_memory, size_text
-from .plan.options import OPTIONS, Options, check_options, with_defaults
-from .plan.rules import STATE_KEY, check_optimizer, inner_optimizers
-from .sharding import Sharding, check_unwrapped
+from .plan.options import OPTIONS, Options, with_defaults
+from .plan.rules import STATE_KEY, inner_optimizers
+from .startup import start
 from .state.placeholders import renew_placeholders
-
-_WRAPPING = "wrapping the optimizer"
 
 
 @functools.cache
@@ -54,31 +45,13 @@ class ShardedOptimizer(Optimizer):
         group: Group | None = None,
         **given: Unpack[Options],
     ) -> None:
-        options, timeouts = with_defaults(given), OPTIONS["timeout"]
-        # A wrong timeout is reported below, once there is a cluster to report it to.
-        timeout = options["timeout"] if timeouts.accepts(options["timeout"]) else timeouts.default
-        cluster = Cluster(group, timeout)
-        with cluster.together(_WRAPPING):
-            check_mlx()
-            _check_types(optimizer, model)
-            check_options(options)
-            check_unwrapped(model)
-            check_optimizer(optimizer)
-            params = survey(model, options["units"])
-            facts = facts_of(options, params, optimizer)
-        cluster.agree(_WRAPPING, facts)
-        cluster.comm.may_overlap &= len(set(cluster.share(_WRAPPING, cluster.comm.overlaps))) == 1
-        # Shards are equal, so the smallest machine is the bound.
-        budget = min(cluster.share(_WRAPPING, int(options["memory_budget"] or machine_memory())))
-        with cluster.together(_WRAPPING):
-            plan = fit(params, optimizer, cluster.comm.partition, options, budget)
-            self._sharding = Sharding(optimizer, model, plan, cluster, options)
-        cluster.agree(_WRAPPING, _treatments(plan, optimizer))
-        if cluster.size > 1:
-            cluster.comm.transport.check_values(lambda: _test_link(cluster, plan))
-        _remark(plan, cluster.rank, budget if options["stage"] == "auto" else None)
-        self._sharding.start()
+        self._sharding = start(optimizer, model, group, with_defaults(given))
         self._optimizer = optimizer
+        if self._sharding.plan.placeholders and not _trainer_hooks():
+            warn(
+                "sharded-optim is not installed, so a trainer's own saves will hold no weights. "
+                "Install it with pip, or save with optimizer.save_trainable_weights."
+            )
 
     def __getattr__(self, name: str) -> Any:
         """Settings such as `weight_decay` are the wrapped optimizer's."""
@@ -199,56 +172,3 @@ _named += [
     _named[-1].replace(name=k, default=o.default, annotation=Any) for k, o in OPTIONS.items()
 ]
 vars(ShardedOptimizer.__init__)["__signature__"] = inspect.Signature(_named)
-
-
-def _check_types(optimizer: Any, model: Any) -> None:
-    if isinstance(optimizer, ShardedOptimizer):
-        raise ValueError("This optimizer is already wrapped. Wrap a new, plain optimizer.")
-    if not isinstance(optimizer, Optimizer) or not isinstance(model, Module):
-        raise TypeError(
-            "ShardedOptimizer takes an mlx.optimizers.Optimizer and then an mlx.nn.Module, not "
-            f"{type(optimizer).__name__} and {type(model).__name__}."
-        )
-
-
-def _treatments(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
-    order = list(inner_optimizers(optimizer))
-    return {
-        f"the optimizer for {p.name}": f"number {order.index(b.rule.optimizer)}, by {b.rule.needs}"
-        for b in plan.buckets
-        for p in b.params
-        if b.rule
-    }
-
-
-def _test_link(cluster: Cluster, plan: Plan) -> None:
-    selftest.check_collectives(cluster)
-    sizes = {
-        unit or "the root": sum(b.gathered_bytes for b in buckets if b.rule or b.transient)
-        for unit, buckets in plan.units.items()
-    }
-    selftest.warn_about_metal(cluster, *max(sizes.items(), key=lambda item: item[1]))
-
-
-def _remark(plan: Plan, rank: int, budget: int | None) -> None:
-    if plan.float16 and plan.stage == 1:
-        warn(
-            "Stage 1 cannot scale the loss of a float16 model, so small gradients will underflow. "
-            "Use stage 2 or 3, or bfloat16."
-        )
-    kinds = {type(bucket.rule.optimizer) for bucket in plan.buckets if bucket.rule and bucket.lean}
-    for name in sorted(kind.__name__ for kind in kinds - LEAN_MOMENTS.keys()):
-        warn(
-            f"lean_state shrinks the moments of Adam, AdamW, Lion and SGD only. {name} keeps exact "
-            "moments, with 24-bit masters."
-        )
-    if plan.placeholders and not _trainer_hooks():
-        warn(
-            "sharded-optim is not installed, so a trainer's own saves will hold no weights. "
-            "Install it with pip, or save with optimizer.save_trainable_weights."
-        )
-    if budget is not None and rank == 0:
-        print(
-            f"sharded-optim: stage {plan.stage} is the first that fits in {size_text(budget)}. It "
-            f"takes {size_text(footprint(plan).total)} on each rank, before activations."
-        )

@@ -18,6 +18,7 @@ from .checkpoint.checkpoints import Checkpoints
 from .compat.transforms import Unmapped, from_compile, listening_tuple, tracing
 from .distributed.cluster import Cluster
 from .errors import ClusterError
+from .gather import guests
 from .gather.engine import Engine
 from .gather.proxies import Proxies
 from .gather.rebinding import check_rebinding
@@ -27,6 +28,7 @@ from .plan.buckets import MASTER, Plan
 from .plan.memory import fit
 from .plan.options import Options
 from .plan.rules import STATE_KEY, inner_states
+from .state.disk import Disk
 from .state.loading import absorb, restore
 from .state.placeholders import NormCode, placeholder_shape
 from .state.status import Status
@@ -69,8 +71,15 @@ class Sharding:
     """Building one evaluates nothing and leaves the model as it is. `start` shards it."""
 
     def __init__(
-        self, optimizer: Optimizer, model: Module, plan: Plan, cluster: Cluster, options: Options
+        self,
+        optimizer: Optimizer,
+        model: Module,
+        plan: Plan,
+        cluster: Cluster,
+        options: Options,
+        disk: Disk | None = None,
     ) -> None:
+        self._disk = disk
         self.optimizer, self.model, self.cluster, self._options = optimizer, model, cluster, options
         self.status = Status(plan.float16 and plan.stage > 1, cluster.comm.transport)
         self.sync = StepSync(cluster, self.status)
@@ -85,11 +94,20 @@ class Sharding:
             with contextlib.suppress(*[ValueError] * (not stepped)):
                 self._earlier[plain] = plain.read(plain.optimizer.state)
 
+    @property
+    def _spills(self) -> bool:
+        return any(bucket.on_disk for bucket in self.plan.buckets)
+
     def start(self, load: bool = True) -> None:
         """Without `load`, as for the planner, no weight is read and nothing is evaluated."""
         # The wrapped optimizer's own dict where it has one, so its entries stay where they were.
         self.state: dict[str, Any] = self.optimizer.state
         self._ours = Unmapped.of(self._held)
+        if self._disk:
+            self.cluster.disk_checks.add(self._disk.fault)
+            self.cluster.spill = self._disk.spill.finish
+            if self._spills:
+                self._disk.stop_compiling()
         self._shard(load)
         self._initialize(load)
         while self._earlier:
@@ -98,6 +116,8 @@ class Sharding:
         self.state[STATE_KEY] = self._ours
         for param in self.plan.params:
             _owners[id(param.container)] = self
+        if self._disk:
+            self.cluster.meet("writing to the disk")
 
     def check_model(self) -> None:
         """Refuse a model whose parameters are no longer those that were wrapped."""
@@ -205,6 +225,9 @@ class Sharding:
         self.settle("unshard()", gathered_too=True)
         self._restore(for_good=True)
         self.store.free()
+        self._retire_engine()
+        if self._disk:
+            self._disk.close()
         for param in self.plan.params:
             _owners.pop(id(param.container), None)
         for plain in self._plain:
@@ -224,8 +247,11 @@ class Sharding:
         tensorfile.write(self.cluster, paths, entries, "saving the weights")
 
     def _assemble(self, plan: Plan) -> None:
+        self._retire_engine()
         cluster, self.plan = self.cluster, plan
-        self.store = store = Store(plan, cluster)
+        self.store = store = Store(plan, cluster, self._disk)
+        if self._disk:
+            self.sync.reads.include(self._disk.frozen, plan.buckets)
         shapes = [placeholder_shape(param, cluster.size) for param in plan.placeholders]
         code = NormCode(cluster.rank, cluster.size, shapes)
         self.moments = Moments(self.optimizer, store)
@@ -235,15 +261,23 @@ class Sharding:
         # A new shape makes `mx.compile` trace again, even where no shard's shape has changed.
         self._held["plans"] = mx.zeros(self._held["plans"].size + 1)
         self._held |= {"moments": store.state(moments=True), "store": store.state(moments=False)}
+        self._held["reads"] = self.sync.reads.state
         # `sync` is last, so that the rest is already in place when `mx.compile` rebuilds its tuple.
         self._held |= {"norms": code.state, "status": self.status.state, "sync": self.sync.state}
         if plan.stage > 1:
-            engine, earlier = Engine(self.model, store, code, self.sync), self.proxies
+            kind = Engine if plan.trainable else guests.Guest
+            engine, earlier = kind(self.model, store, code, self.sync), self.proxies
+            guests.register(engine)
             self.proxies = Proxies(engine, lambda: self.state, self.check_model)
             self.proxies.for_save = earlier.for_save if earlier else None
             # A compiled step would not notice modules that changed places after it was traced.
             modules, check = Structure(self.model, []), self.check_model
             self.sync.after_call = lambda: check() if modules.moved() else None
+
+    def _retire_engine(self) -> None:
+        if self.proxies:
+            guests.unregister(self.proxies.engine)
+            self.sync.reads.exclude(self.plan.buckets)
 
     def _initialize(self, load: bool) -> None:
         for plain in self._plain:

@@ -1,3 +1,4 @@
+import mlx.core as mx
 import pytest
 
 from tests.support.kernels import precompile_header
@@ -15,3 +16,9 @@ def unpatched_blocks():
     call = TransformerBlock.__call__
     yield
     TransformerBlock.__call__ = call
+
+
+@pytest.fixture(autouse=True)
+def compiling():
+    """`offload="all"` turns `mx.compile` off until `unshard()`."""
+    mx.enable_compile()

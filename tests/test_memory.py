@@ -158,7 +158,10 @@ def test_rehearsed_stage_one_slices_averaged_gradients_as_real_ranks_do():
         model = models.llama(1)
         step = compiled_step(model, wrap(optim.SGD(0.1), model, 1))
         spy = mock.patch.object(
-            Collectives, "reduce_scatter", autospec=True, side_effect=Collectives.reduce_scatter
+            Collectives,
+            "start_reduce_scatter",
+            autospec=True,
+            side_effect=Collectives.start_reduce_scatter,
         )
         with spy as reduce_scatter:
             step()

@@ -6,6 +6,7 @@ language reference, which every installation has in `pydoc_data`.
 
 import argparse
 import json
+import multiprocessing
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -59,7 +60,9 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=300)
     parser.add_argument("--plot", type=Path, default=Path("curves.png"))
     args = parser.parse_args()
-    exact = {seed: run(args.model, args.updates, seed, lean=False) for seed in range(3)}
+    with multiprocessing.get_context("spawn").Pool(3) as pool:
+        jobs = [(args.model, args.updates, seed, False) for seed in range(3)]
+        exact = dict(enumerate(pool.starmap(run, jobs)))
     middle = sorted(exact, key=lambda seed: exact[seed][args.updates])[1]
     curves = {f"float32 state, seed {seed}": curve for seed, curve in exact.items()}
     curves[f"lean state, seed {middle}"] = run(args.model, args.updates, middle, lean=True)

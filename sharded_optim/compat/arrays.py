@@ -65,3 +65,9 @@ def raw_bytes(array: mx.array) -> np.ndarray:
     )
     mx.eval(rows)
     return np.asarray(rows).reshape(-1)
+
+
+def writable(array: mx.array) -> np.ndarray:
+    """The array's own memory. A graph that has it as a constant sees what is written here."""
+    mx.eval(array)
+    return np.asarray(array)

@@ -3,7 +3,7 @@
 from types import FunctionType
 from typing import Any
 
-from mlx.nn import Dropout, Embedding, Module
+from mlx.nn import Dropout, Embedding, Module, QuantizedEmbedding
 from mlx.optimizers import Optimizer
 
 
@@ -28,4 +28,14 @@ def is_lookup(method: object, kind: type) -> bool:
         and method.__code__.co_qualname == "Embedding.__call__"
         # A later MLX may do more than index the weight.
         and method.__code__.co_names == ("weight",)
+    )
+
+
+def indexes_rows(method: object, kind: type) -> bool:
+    """Whether this is MLX's own lookup, plain or quantized, which uses only the rows it names."""
+    return is_lookup(method, kind) or (
+        kind is QuantizedEmbedding
+        and isinstance(method, FunctionType)
+        and method.__globals__.get("__name__") == QuantizedEmbedding.__module__
+        and method.__code__.co_qualname == "QuantizedEmbedding.__call__"
     )

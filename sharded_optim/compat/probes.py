@@ -10,7 +10,8 @@ import mlx.core as mx
 from mlx.nn import Dropout, Module
 from mlx.optimizers import Optimizer
 
-from .arrays import as_subclass, identity, random_words, same_buffer, set_random_key
+from .arrays import as_subclass, identity, random_words, same_buffer, set_random_key, writable
+from .capture import supplies_compile_alone
 from .formulas import formula
 from .history import SOURCE_MARK, History, mark_source
 from .library import drops_out, frozen_keys, schedules
@@ -49,6 +50,12 @@ def _restores_key() -> bool:
     return random_words() == words
 
 
+def _shares_memory() -> bool:
+    array = mx.array([1, 2], mx.uint8)
+    writable(array)[0] = 3
+    return bool(value_of(array + 1) == [4, 3])
+
+
 def _reads_history() -> bool:
     known = mx.exp(mx.ones(2))
     history = History([mark_source(depends([known], [known])[0].sum().astype(mx.int32))], [known])
@@ -74,8 +81,11 @@ _PROBES: dict[str, Callable[[], bool]] = {
 }
 
 
-def check_mlx() -> None:
-    for name, probe in _PROBES.items():
+_OFFLOAD_PROBES = {"Supply": supplies_compile_alone, "writable": _shares_memory}
+
+
+def check_mlx(offload: bool = False) -> None:
+    for name, probe in (_PROBES | (_OFFLOAD_PROBES if offload else {})).items():
         with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
             if probe():
                 continue

@@ -69,8 +69,15 @@ def value_of(array: mx.array) -> Any:
     return array.tolist()
 
 
-def listening_tuple(listener: Callable[[mx.array], None]) -> type[tuple[mx.array, ...]]:
-    """A tuple type that reports its one array whenever it is built.
+def compile_is_on() -> bool:
+    traces: list[None] = []
+    probe = mx.compile(lambda x: (traces.append(None), x)[1])  # type: ignore[func-returns-value]
+    probe(mx.array(0)), probe(mx.array(0))
+    return len(traces) == 1
+
+
+def listening_tuple(listener: Callable[[mx.array], Any]) -> type[tuple[mx.array, ...]]:
+    """A tuple type that reports its one array whenever it is built, and holds any reply instead.
 
     `mx.compile` rebuilds tuples in captured state through their type: as a trace starts, as
     it ends, and after every call, before anything is evaluated.
@@ -79,9 +86,8 @@ def listening_tuple(listener: Callable[[mx.array], None]) -> type[tuple[mx.array
     class Listening(tuple[mx.array, ...]):
         def __new__(cls, items: Iterable[mx.array]) -> "Listening":
             self = super().__new__(cls, items)
-            if isinstance(self[0], mx.array):
-                listener(self[0])
-            return self
+            reply = listener(self[0]) if isinstance(self[0], mx.array) else None
+            return super().__new__(cls, [reply]) if isinstance(reply, mx.array) else self
 
     return Listening
 

@@ -31,10 +31,17 @@ class Chain:
     def pending(self) -> bool:
         return bool(self._schedule)
 
-    def restart(self, link: mx.array, schedule: int = 0) -> None:
+    @property
+    def untouched(self) -> bool:
+        """Whether nothing has been put on the chain since it was restarted."""
+        return not self._length
+
+    def restart(self, link: mx.array) -> None:
         """Drop what has been issued, and go on from `link`."""
-        self._tail, self._schedule, self._length = link, schedule, 0
+        self._tail, self._schedule, self._length = link, 0, 0
         self._marks: list[mx.array] = []
+        # On the compute stream: the scalar of the latest hand-over from the transfers' stream.
+        self.turn = link
 
     def take_schedule(self) -> int:
         schedule, self._schedule = self._schedule, 0
@@ -48,9 +55,9 @@ class Chain:
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """Nothing will wait for collectives issued here, so they run only if evaluated."""
-        before = self._tail, self._schedule
+        before = dict(vars(self))
         yield
-        self.restart(*before)
+        vars(self).update(before)
 
     def note(self, *what: object) -> None:
         self._schedule = zlib.crc32(repr(what).encode(), self._schedule) or 1

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -36,6 +36,11 @@ class Cluster:
         self.stopping = False
         # The end of the chain as it was at the last meeting, until it has been evaluated.
         self.agreed: mx.array | None = None
+        # Evaluates in steps, and puts on disk, what would not fit if `agreed` were run at once.
+        self.spill: Callable[[], None] = lambda: None
+        # Each gives any fault of this rank's disk. Every meeting from then on raises it.
+        self.disk_checks: set[Callable[[], OSError | None]] = set()
+        self._failed_read: OSError | None = None
         # Why no collective may be run any more.
         self._broken: str | None = None
 
@@ -58,7 +63,7 @@ class Cluster:
             ) from error
         if not tracing():
             self.drain()
-        self.watchdog.activity = activity
+        self.watchdog.activity, error = activity, self.disk_fault() or error
         mine = [_MAGIC, zlib.crc32(activity.encode()), schedule, error is not None, self.wants_stop]
         rows = self._exchange(np.array(mine, np.uint32))
         if (rows[:, 0] != _MAGIC).any():
@@ -84,7 +89,27 @@ class Cluster:
         agreed, self.agreed = self.agreed, None
         if agreed is not None:
             with self._named_loss():
-                mx.eval(agreed)
+                self.spill()
+                self.despite_reads(lambda: mx.eval(agreed))
+
+    def disk_fault(self) -> OSError | None:
+        return next(filter(None, (check() for check in self.disk_checks)), self._failed_read)
+
+    def despite_reads(self, evaluate: Callable[[], object]) -> None:
+        """Keep a failed read for the next meeting, and run the rest: other ranks wait for it."""
+        while True:
+            try:
+                if self._failed_read:
+                    mx.synchronize(self.comm.stream)  # It may hold another read's error.
+                evaluate()
+                return
+            except RuntimeError as error:
+                if not (self.disk_checks and str(error).startswith("[read]")):
+                    raise
+                self._failed_read = OSError(
+                    f"Rank {self.rank} could not read offloaded weights or state ({error}). Check "
+                    "the disk, and resume from the last checkpoint."
+                )
 
     @contextlib.contextmanager
     def together(self, activity: str) -> Iterator[None]:

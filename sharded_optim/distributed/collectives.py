@@ -1,8 +1,11 @@
 """Gather and reduce-scatter, built from what a transport has, and kept in order by the chain."""
 
+import functools
+
 import mlx.core as mx
 
-from ..compat.scheduling import depends
+from ..compat.scheduling import awaited, depends
+from ..compat.transforms import Arrays
 from ..layout.partition import Partition
 from .chain import Chain
 from .transport import Transport
@@ -18,7 +21,8 @@ class Collectives:
         self.partition = Partition(self.size)
         self.chain = Chain(self.stream)
         self.scatter = self.backend.scatter(self.size)
-        # Overlap changes the order of collectives, so all ranks do it or none.
+        # Overlap changes the order of collectives, so all ranks do it or none. A single rank
+        # has transfers only if it reads from disk.
         self.may_overlap = self.size > 1
 
     @property
@@ -26,14 +30,43 @@ class Collectives:
         """Whether communication has a stream of its own, as it does on a Mac."""
         return self.may_overlap and mx.default_stream(mx.default_device()) != self.stream
 
+    @property
+    def turn(self) -> mx.array:
+        """A scalar for compute to wait for, so that it does not run ahead of the transfers."""
+        return self.chain.turn if self.overlaps else self.chain.tail
+
+    def hand_over(self, arrays: Arrays, after: Arrays = ()) -> list[mx.array]:
+        """Give compute what the transfers so far have made, once it has computed `after`.
+
+        Those transfers run while it does, and later ones start from here. The host waits for them
+        and the compute stream does not, because Metal kills a GPU that waits five seconds.
+        """
+        if not self.overlaps:
+            return list(arrays)
+        with mx.stream(self.stream):
+            ready = awaited(self.chain.tail, after)
+        self.chain.turn, *arrays = depends([mx.array(0), *arrays], [ready])
+        self.chain.follow([self.chain.turn])
+        return list(arrays)
+
     def gather(self, shard: mx.array, label: str, dtype: mx.Dtype | None = None) -> mx.array:
         """The whole piece of which this is a shard, cast to `dtype` before it travels."""
-        dtype, chain = dtype or shard.dtype, self.chain
+        return self.hand_over([self.start_gather(shard.astype(dtype or shard.dtype), label)])[0]
+
+    def start_gather(self, shard: mx.array, label: str) -> mx.array:
+        """`gather`, for the caller to hand over."""
         if self.size == 1:
-            return chain.enter(shard).astype(dtype)
-        chain.note("gather", label, shard.size, dtype)
+            return self.start_reads([shard])[0] if self.may_overlap else self.chain.enter(shard)
+        self.chain.note("gather", label, shard.size, shard.dtype)
         with mx.stream(self.stream):
-            return chain.leave(self._all_gather(chain.enter(shard).astype(dtype)))
+            return self.chain.leave(self._all_gather(self.chain.enter(shard)))
+
+    def start_reads(self, loads: Arrays) -> list[mx.array]:
+        """Lazy reads of this rank's disk, which take their turn as transfers do."""
+        with mx.stream(self.stream):
+            link, *loads = depends([mx.array(0), *loads], [self.chain.tail])
+        self.chain.follow([link])
+        return list(loads)
 
     def table(self, report: mx.array, label: str) -> mx.array:
         """Every rank's `report`, a row each."""
@@ -41,22 +74,28 @@ class Collectives:
 
     def reduce_scatter(self, flat: mx.array, label: str) -> mx.array:
         """This rank's shard of the sum of `flat` over the ranks."""
+        return functools.reduce(mx.add, self.hand_over(self.start_reduce_scatter(flat, label)))
+
+    def start_reduce_scatter(self, flat: mx.array, label: str) -> list[mx.array]:
+        """The terms of `reduce_scatter`, for the caller to hand over and then to add."""
         if self.size == 1:
-            return self.chain.leave(flat)
+            return [self.chain.leave(flat)]
         self.chain.note("reduce-scatter", label, flat.size, flat.dtype)
         rank, shard_of = self.rank, self.partition.shard
         with mx.stream(self.stream):
             flat = self.chain.enter(flat)
             if self.scatter == "native":
-                shard = self.transport.collective("sum_scatter", flat)
+                terms = [self.transport.collective("sum_scatter", flat)]
             elif self.scatter == "swap":
                 swapped = self._all_gather(shard_of(flat, 1 - rank))
-                shard = shard_of(flat, rank) + shard_of(swapped, 1 - rank)
+                terms = [shard_of(swapped, 1 - rank), shard_of(flat, rank)]
             elif self.scatter == "ring":
-                shard = self._around_ring(flat)
+                terms = self._around_ring(flat)
             else:
-                shard = mx.contiguous(shard_of(self.transport.collective("all_sum", flat), rank))
-            return self.chain.leave(shard)
+                terms = [mx.contiguous(shard_of(self.transport.collective("all_sum", flat), rank))]
+            if not self.overlaps:  # Added on the chain, so that `flat` is freed before the next.
+                terms = [functools.reduce(mx.add, terms)]
+            return [self.chain.leave(terms[0]), *terms[1:]]
 
     def exchange(self, flat: mx.array) -> mx.array:
         """Every rank's `flat`, stacked. Off the chain: evaluate it at once."""
@@ -76,7 +115,7 @@ class Collectives:
             return self._all_gather(flat.view(mx.uint8)).view(flat.dtype)
         return self.transport.collective("all_gather", flat)
 
-    def _around_ring(self, flat: mx.array) -> mx.array:
+    def _around_ring(self, flat: mx.array) -> list[mx.array]:
         """Each shard's partial sum travels once round the ring, and ends on its own rank."""
         left, right = (self.rank - 1) % self.size, (self.rank + 1) % self.size
         partial = self.partition.shard(flat, left)
@@ -90,7 +129,7 @@ class Collectives:
             else:
                 received = self._receive(mine, left, after=self.transport.send(partial, right))
             partial = received + mine
-        return partial
+        return [received, mine]
 
     def _receive(self, like: mx.array, source: int, after: mx.array) -> mx.array:
         # `recv` has no inputs. It runs after `after` only because of how MLX walks a graph, which

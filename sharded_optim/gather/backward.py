@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from ..compat.fanout import all_after, unstack
 from ..compat.history import mark_source
+from ..compat.transforms import Arrays
 from ..layout.pieces import Layout, Tensor
 from ..plan.buckets import GRADIENT, Bucket
 from ..state.placeholders import NormCode
@@ -50,7 +51,11 @@ class BackwardPass:
         self.scaled = self.outside = self.begun = False
         self.edits = Edits()
         self._uses: Counter[Tensor] = Counter()
-        self._waiting: list[tuple[Bucket, dict[Tensor, mx.array]]] = []
+        # Whole gradients as pieces; then the terms of their shards, while those are on their way.
+        self._waiting: list[tuple[Bucket, list[mx.array]]] = []
+        self._sent: list[tuple[Bucket, list[list[mx.array]]]] = []
+        # What is to be computed before the next hand-over, so that its inputs are freed.
+        self.due: list[mx.array] = []
         self._expected: Counter[Bucket] = Counter()
         self._held: dict[Bucket, dict[Tensor, mx.array]] = {}
         self._shards: dict[Bucket, list[mx.array]] = {}
@@ -59,6 +64,7 @@ class BackwardPass:
         self._own: dict[Bucket, list[mx.array]] = {}
         self._own_squares: dict[Bucket, mx.array] = {}
         self._fingerprint = mx.array(0.0)
+        self._regathers = any(bucket.transient for bucket in store.plan.buckets)
 
     def expect(self, buckets: Sequence[Bucket]) -> None:
         """Note a use of the buckets in forward."""
@@ -69,8 +75,8 @@ class BackwardPass:
         return next((held.pop(param) for held in self._held.values() if param in held), None)
 
     def add(self, buckets: Sequence[Bucket], gradients: dict[Tensor, mx.array]) -> None:
-        """Take a unit's whole gradients. Where transfers overlap, they wait for `flush`."""
-        self.flush()
+        """Take a unit's whole gradients."""
+        backlog = bool(self._waiting)
         self._uses.update(list(gradients))
         self._expected.subtract(buckets)
         for bucket in buckets:
@@ -82,41 +88,29 @@ class BackwardPass:
             if bucket.defers_reduce and self._expected[bucket] > 0:
                 self._held[bucket] = total
                 # Computed now, so that what it is made from can be freed.
-                self.comm.chain.follow(list(total.values()))
+                self._compute_soon(list(total.values()))
             else:
-                self._waiting.append((bucket, total))
-        if not self.comm.overlaps:
-            self.flush()
+                self._pack(bucket, total)
+        # Where transfers overlap, the next unit's regather should go first, if there is to be one.
+        if backlog or not (self.comm.overlaps and self._regathers):
+            self.hand_over([])
 
-    def flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for bucket, gradients in waiting:
-            stored = self.store.shards(bucket, GRADIENT)
-            earlier = self._shards.get(bucket) or stored
-            # Only a sum over micro-batches is worth float32.
-            widen = bool(stored[0].size) and bucket.master_dtype.size >= 4
-            shards, own = list[mx.array](), list[mx.array]()
-            for piece, before in zip(bucket.layout.pieces, earlier):
-                flat = piece.pack(gradients, bucket.reduce_dtype)
-                if not shards:
-                    self._fingerprint = self._fingerprint + squared_norm(flat[:_SAMPLED])
-                    self.comm.chain.follow([self._fingerprint])
-                shard = self.comm.reduce_scatter(flat, bucket.label)
-                if self.status.scales_loss and not self.scaled:
-                    shard = shard.astype(mx.float32) * self.status.scale
-                own.append(shard)
-                if before.size:
-                    shard = before + (shard.astype(bucket.master_dtype) if widen else shard)
-                shards.append(shard)
-            self._shards[bucket] = shards
-            self._squares[bucket] = _squares(bucket.layout, shards, self.comm.rank)
-            self._own_squares[bucket] = self._squares[bucket]
-            if stored[0].size:
-                own = list(map(mx.add, self._own[bucket], own)) if bucket in self._own else own
-                self._own[bucket] = own
-                self._own_squares[bucket] = _squares(bucket.layout, own, self.comm.rank)
-            if not self.comm.overlaps:
-                self.comm.chain.follow([self._squares[bucket], self._own_squares[bucket]])
+    def hand_over(self, arrays: Arrays, after: Arrays = ()) -> list[mx.array]:
+        """`Collectives.hand_over`, which also takes in the last gradients and sends the next."""
+        waiting, sent, due = self._waiting, self._sent, self.due
+        self._waiting, self._sent, self.due = [], [], []
+        terms = [term for _, pieces in sent for parts in pieces for term in parts]
+        flats = [flat for _, pieces in waiting for flat in pieces]
+        handed = iter(self.comm.hand_over([*terms, *arrays], [*after, *flats, *due]))
+        for bucket, pieces in sent:
+            self._receive(bucket, [[next(handed) for _ in parts] for parts in pieces])
+        for bucket, flats in waiting:
+            pieces = [self.comm.start_reduce_scatter(flat, bucket.label) for flat in flats]
+            if self.comm.overlaps:
+                self._sent.append((bucket, pieces))
+            else:
+                self._receive(bucket, pieces)
+        return list(handed)
 
     def finish(self, uses: Sequence[mx.array], resident: Sequence[mx.array]) -> list[mx.array]:
         """Commit, and return what the trainer sees: the placeholders' gradients, then the rest."""
@@ -125,9 +119,15 @@ class BackwardPass:
                 "The loss both calls this float16 model and uses its parts directly, so its "
                 "gradients cannot be given one loss scale. Use bfloat16, or stage=1."
             )
-        self._waiting += self._held.items()
-        self._held = {}
-        self.flush()
+        while self._held:
+            self._pack(*self._held.popitem())
+        while self._waiting or self._sent:
+            self.hand_over([])
+        if self.comm.overlaps or self.store.plan.offloads:
+            self.comm.chain.follow(resident)
+        if self.comm.overlaps and not uses:
+            # A slower rank is awaited here, on the host, and not in the trainer's all_sum.
+            self.comm.table(mx.zeros(1), "the end of backward")
         changes = self.edits.close()
         changed = mx.any(mx.stack([mx.array(False), *changes]))
         rows = self._commit(uses, changed) if uses else []
@@ -141,14 +141,52 @@ class BackwardPass:
         self.sync.announce(STEP)
         return gradients
 
+    def _compute_soon(self, arrays: list[mx.array]) -> None:
+        if self.comm.overlaps:
+            self.due += arrays
+        else:
+            self.comm.chain.follow(arrays)
+
+    def _pack(self, bucket: Bucket, gradients: dict[Tensor, mx.array]) -> None:
+        flats = bucket.layout.pack(gradients, bucket.reduce_dtype)
+        self._fingerprint = self._fingerprint + squared_norm(flats[0][:_SAMPLED])
+        self._compute_soon([self._fingerprint])
+        self._waiting.append((bucket, flats))
+
+    def _receive(self, bucket: Bucket, terms: list[list[mx.array]]) -> None:
+        stored = self.store.shards(bucket, GRADIENT)
+        earlier = self._shards.pop(bucket, stored)
+        # Only a sum over micro-batches is worth float32.
+        widen = bool(stored[0].size) and bucket.master_dtype.size >= 4
+        shards, own = list[mx.array](), list[mx.array]()
+        for parts, before in zip(terms, earlier):
+            shard = functools.reduce(mx.add, parts)
+            if self.status.scales_loss and not self.scaled:
+                shard = shard.astype(mx.float32) * self.status.scale
+            own.append(shard)
+            if before.size:
+                shard = before + (shard.astype(bucket.master_dtype) if widen else shard)
+            shards.append(shard)
+        self._shards[bucket] = shards
+        self._squares[bucket] = _squares(bucket.layout, shards, self.comm.rank)
+        self._own_squares[bucket] = self._squares[bucket]
+        if stored[0].size:
+            own = list(map(mx.add, self._own[bucket], own)) if bucket in self._own else own
+            self._own[bucket] = own
+            self._own_squares[bucket] = _squares(bucket.layout, own, self.comm.rank)
+        self._compute_soon([self._squares[bucket], self._own_squares[bucket]])
+
     def _commit(self, uses: Sequence[mx.array], changed: mx.array) -> list[mx.array]:
         store, comm = self.store, self.comm
         squares, own = [], []
+        for bucket, shards in self._shards.items():
+            store.write_gradients(
+                bucket, shards, [self._squares[bucket], self._own_squares[bucket]]
+            )
         for bucket in (bucket for bucket in store.plan.trainable if bucket.proxied):
-            held = self._shards.get(bucket) or store.shards(bucket, GRADIENT)
-            store.assign(bucket, GRADIENT, held)
-            known = self._squares.get(bucket)
-            squares.append(_squares(bucket.layout, held, comm.rank) if known is None else known)
+            if (known := self._squares.get(bucket)) is None:
+                known = _squares(bucket.layout, store.shards(bucket, GRADIENT), comm.rank)
+            squares.append(known)
             own.append(self._own_squares.get(bucket, mx.zeros(len(bucket.params))))
         # Each gate hands its placeholders a 1. Any other total means that the loss used one
         # directly, or that a gate served some other derivative than this pass's.

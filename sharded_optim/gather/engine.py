@@ -15,18 +15,18 @@ from mlx.nn import Module
 
 from ..compat.arrays import is_float
 from ..compat.fanout import gate_all
-from ..compat.library import is_lookup
+from ..compat.library import indexes_rows, is_lookup
 from ..compat.scheduling import depends
 from ..compat.transforms import Arrays, from_compile, tracing, with_vjp
 from ..errors import warn
 from ..layout.pieces import Tensor
 from ..layout.units import Param, modules_of
-from ..plan.buckets import KEPT
 from ..state.guards import guard
 from ..state.placeholders import NormCode
 from ..state.store import Store
 from ..state.sync import StepSync
 from .backward import BackwardPass
+from .fetching import fetch_unit, look_up_rows
 from .lookup import look_up
 from .rebinding import refusal
 from .replay import Method, Place, Replay, SideEffects, call, is_replayable, members, plain_class
@@ -59,6 +59,9 @@ class Engine:
         self.sites: dict[int, dict[str, Param]] = {}
         for param in (p for bucket in plan.buckets if bucket.proxied for p in bucket.params):
             self.sites.setdefault(id(param.container), {})[param.key] = param
+        self._streamed = {
+            p: b for b in plan.buckets if b.streamed and b.transient for p in b.params
+        }
         self._deferred = {p for b in plan.trainable if b.defers_reduce for p in b.params}
         self._unit_of = {id(m): path for path, m in modules_of(model).items() if path in self.units}
         self._stack: list[Module] = []
@@ -107,7 +110,7 @@ class Engine:
         self._events += 1
         if self.backward:
             self.backward.edits.forget_reads()
-        if is_root and self.backward is None and tracing():
+        if is_root and self.backward is None and tracing() and self.store.plan.trainable:
             self._begin_pass()
             self._before = self._shown or {p: before[p] for p in self.store.plan.placeholders}
             self._shown = {}
@@ -134,13 +137,13 @@ class Engine:
                 self._open.pop(unit, None)
         if outermost and self.backward is None:
             self._release()
-            if self.comm.chain.pending and not tracing():
-                self._validating = True
-                self.sync.announce("a forward pass")
+            self._leave()
         return out
 
     def read(self, param: Param) -> mx.array:
         """The whole weight, with its gradient, for whoever asks."""
+        if not self._stack:
+            self._join()
         if not self._stack and not tracing():
             return self._fixed(self._read_outside(param))
         gathered = self._open.get(param.unit) or self._gather(param.unit)[0]
@@ -189,12 +192,16 @@ class Engine:
         self._open: dict[str, Gathered] = {}
         self._regathered: dict[int, dict[Tensor, mx.array]] = {}
         self._input = None
-        self._pin: mx.array | None = None
+        self._fetched = False
 
     def _in_call_of(self, unit: str) -> bool:
         return any(self._unit_of.get(id(module)) == unit for module in self._stack)
 
+    def _join(self) -> None:
+        """Before any use from outside the model. A guest picks the chain that it will use."""
+
     def _enter(self, arrays: Arrays) -> None:
+        self._join()
         self.settle()
         if not self.sync.compiling and tracing() and from_compile(arrays):
             raise RuntimeError(
@@ -202,6 +209,14 @@ class Engine:
                 "state, which would freeze today's weights into the function. Compile with "
                 "inputs=model.state (and outputs=model.state, if it takes gradients)."
             )
+
+    def _leave(self) -> None:
+        """After an outermost call that takes no gradients."""
+        if self.comm.chain.pending and not tracing():
+            self._validating = True
+            self.sync.announce("a forward pass")
+        elif self.comm.size == 1 and not tracing() and (fault := self.sync.cluster.disk_fault()):
+            raise fault
 
     def _dispatch(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
         is_root = module is self.model and len(self._stack) == 1
@@ -211,6 +226,9 @@ class Engine:
             self._open.clear()
             return out
         own, kind = self._layers.get(id(module)), plain_class(module)
+        if own and indexes_rows(method, kind) and self._may_read_rows(module, arguments):
+            tables = {key: (p, self._streamed[p]) for (_, key), p in own.items()}
+            return look_up_rows(method, module, arguments[0], tables, self.store, self.sync)
         if own and is_lookup(method, kind) and (out := self._look_up(own, arguments)) is not None:
             return out
         inputs = [key for key, value in arguments.items() if is_float(value)]
@@ -227,6 +245,16 @@ class Engine:
         if not worthwhile or assigned or self._edited(own) or not self._replayed.get(method, True):
             return call(method, module, arguments)
         return self._call_layer(method, module, arguments, unit)
+
+    def _may_read_rows(self, module: Module, arguments: dict[Any, Any]) -> bool:
+        """Whether all its tables are streamed, and the indices cannot depend on any transfer."""
+        own, chain, indices = self.sites.get(id(module), {}), self.comm.chain, arguments.get(0)
+        arrays = (key for key, value in module.items() if isinstance(value, mx.array))
+        if not all(own.get(key) in self._streamed for key in arrays) or len(arguments) != 1:
+            return False
+        # Only a step that takes gradients is sure to hand its state, and so its tokens, back.
+        first = chain.untouched and self.backward if self.sync.compiling else not chain.pending
+        return bool(first and not self._fetched and isinstance(indices, mx.array) and indices.size)
 
     def _look_up(self, own: dict[Place, Param], arguments: dict[Any, Any]) -> mx.array | None:
         """An embedding's lookup, if its backward may find a tied head's gradient waiting."""
@@ -276,33 +304,13 @@ class Engine:
         return with_vjp([*inputs, *weights], [out], vjp)[0]
 
     def _wholes(self, unit: str, after: mx.array | None) -> dict[Tensor, mx.array]:
-        store, buckets = self.store, self.units[unit]
-        if after is not None and not all(bucket.kept for bucket in buckets):
-            # A gather that waits for the previous unit's input, not its own, is a prefetch.
-            pin, self._pin = self._pin if self.comm.overlaps else after, after
-            if pin is not None:
-                self.comm.chain.follow([pin])
-        flats = [
-            store.shards(b, KEPT)
-            if b.kept
-            else [
-                self.comm.gather(s, b.label, b.compute_dtype)
-                for s in store.weights(b, self.comm.chain.tail)
-            ]
-            for b in buckets
-        ]
-        wholes: dict[Tensor, mx.array] = {}
-        for bucket, pieces in zip(buckets, flats):
-            if not bucket.kept and sum(map(len, flats)) > 1:
-                # All pieces must travel, also where this rank's graph uses only some.
-                pieces = depends(pieces, [self.comm.chain.tail])
-            wholes |= bucket.layout.unpack(pieces)
-        return wholes
+        hand_over = self.backward.hand_over if self.backward else self.comm.hand_over
+        return fetch_unit(self.units[unit], self.store, self.sync, after, hand_over)
 
     def _gather(self, unit: str, through: Arrays = ()) -> tuple[Gathered, Arrays]:
         for other in [other for other in self._open if not self._in_call_of(other)]:
             del self._open[other]
-        self._gathers += 1
+        self._gathers, self._fetched = self._gathers + 1, True
         transient = tracing() and not all(bucket.kept for bucket in self.units[unit])
         gathered = Gathered(self._gathers, self._wholes(unit, self._input), transient)
         self._open[unit] = gathered
@@ -331,7 +339,7 @@ class Engine:
             uses = [mx.full(t.shape, float(p in used)) for p, t in zip(params, primals)]
             # Earlier units wait for the reduce-scatter, so whole gradients do not pile up.
             passed = cotangents[len(params) :]
-            passed = depends(passed, [self.comm.chain.tail]) if passed else []
+            passed = depends(passed, [self.comm.turn]) if passed else []
             return [*uses, *passed]
 
         placeholders, wholes = [p.read() for p in params], [gathered.wholes[p] for p in params]
@@ -341,9 +349,9 @@ class Engine:
 
     def _regather(self, unit: str, number: int, cotangent: mx.array) -> dict[Tensor, mx.array]:
         if number not in self._regathered:
+            if not self.backward:  # No end of a pass will free the earlier ones.
+                self._regathered = {}
             self._regathered[number] = self._wholes(unit, cotangent)
-            if self.backward:
-                self.backward.flush()
         return self._regathered[number]
 
     def _read_outside(self, param: Param) -> mx.array:
@@ -355,6 +363,11 @@ class Engine:
     def _begin_pass(self) -> None:
         """Put one gate around all trainable parameters. Its backward is the last to run."""
         self.reset()
+        if self.sync.compiling and any(bucket.on_disk for bucket in self.store.plan.buckets):
+            raise RuntimeError(
+                "offload='all' writes files during a step, so it turns mx.compile off. Do not call "
+                "mx.enable_compile() until unshard()."
+            )
         self.backward = backward = BackwardPass(self.store, self.code, self.sync)
         plan = self.store.plan
         placeholders: Sequence[Param] = plan.placeholders

@@ -118,6 +118,11 @@ class Replay:
         return mx.vjp(forward, [*arguments, *weights], [cotangent])[1]
 
 
+def with_arrays(module: Module, arrays: Mapping[str, mx.array]) -> Any:
+    """A plain copy of a module that has no children, holding `arrays`."""
+    return _blank(plain_class(module), dict(vars(module)), _constants(module) | dict(arrays))
+
+
 def _constants(module: Module) -> dict[str, Any]:
     return {k: v for k, v in module.items() if not isinstance(v, mx.array | Module)}
 

@@ -28,6 +28,10 @@ class Encoding:
     def decode(self, codes: Sequence[mx.array]) -> mx.array:
         return codes[0]
 
+    def needed(self, codes: Sequence[mx.array], dtype: mx.Dtype) -> Sequence[mx.array]:
+        """Those that `for_cast` reads."""
+        return codes
+
     def for_cast(self, codes: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
         """The cheapest array whose cast to `dtype` is that of the decoded values."""
         return self.decode(codes)
@@ -49,6 +53,9 @@ class Float24(Encoding):
         top = ((high - (low >> 7)) << 8) | low
         # Halfway between two bfloat16s, a last bit makes a cast choose the one that is stored.
         return ((top << 8) | mx.equal(low, 128)).view(mx.float32)
+
+    def needed(self, codes: Sequence[mx.array], dtype: mx.Dtype) -> Sequence[mx.array]:
+        return codes[:1] if dtype == mx.bfloat16 else codes
 
     def for_cast(self, codes: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
         return codes[0].view(dtype) if dtype == mx.bfloat16 else self.decode(codes)

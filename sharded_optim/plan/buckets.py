@@ -50,7 +50,6 @@ class Kind(NamedTuple):
 
 MASTER = Kind("master")  # Of a frozen bucket, the shard of its weights.
 GRADIENT = Kind("gradient")  # Summed over ranks and micro-batches, times the loss scale.
-KEPT = Kind("kept")  # The whole piece, in the compute dtype.
 
 
 def _master_dtype(param: Param, options: Options) -> mx.Dtype:
@@ -77,6 +76,7 @@ class Bucket:
     # Whether its whole gradient may wait for that of another use, to be reduce-scattered once.
     defers_reduce: bool = False
     lean: bool = False
+    offloaded: bool = False
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -93,6 +93,27 @@ class Bucket:
     @property
     def transient(self) -> bool:
         return self.residence is Residence.TRANSIENT
+
+    @property
+    def kept_as_is(self) -> bool:
+        """Frozen, and whole in memory in its own dtype, so that nothing else need be stored."""
+        return self.kept and not self.rule and self.compute_dtype == self.dtype
+
+    @property
+    def streamed(self) -> bool:
+        """Frozen, and read whole from this rank's disk."""
+        return self.offloaded and not self.rule and not self.kept_as_is
+
+    @property
+    def on_disk(self) -> bool:
+        """Trained, with its masters, moments and gradients on disk."""
+        return self.offloaded and self.rule is not None
+
+    @property
+    def has_master(self) -> bool:
+        if self.rule:  # A resident weight in its master's dtype is its own master.
+            return self.proxied or self.master_dtype != self.dtype
+        return self.proxied and not (self.streamed or self.kept_as_is)
 
     @property
     def label(self) -> str:
@@ -159,12 +180,24 @@ class Plan:
         return [param for bucket in self.trainable if bucket.proxied for param in bucket.params]
 
     @property
+    def offloads(self) -> bool:
+        return any(bucket.offloaded for bucket in self.buckets)
+
+    @property
     def float16(self) -> bool:
         return any(bucket.compute_dtype == mx.float16 for bucket in self.buckets)
 
     def names(self) -> Iterator[tuple[str, Param]]:
         """Every name of every trainable parameter."""
         return ((name, p) for b in self.trainable for p in b.params for name in p.names)
+
+
+def check_trains(params: list[Param]) -> None:
+    if not any(param.trainable for param in params):
+        raise ValueError(
+            "The model has no trainable parameters. Unfreeze some, or add LoRA layers, before "
+            "you wrap the optimizer. For a model that is only run, use sharded_optim.shard."
+        )
 
 
 def make_plan(
@@ -182,14 +215,18 @@ def make_plan(
         key = (param.unit, rules.get(param), proxied, str(param.dtype), is_buffer)
         groups.setdefault(key, []).append(param)
     buckets = []
-    for (unit, rule, proxied, *_), members in groups.items():
+    for (unit, rule, proxied, _, is_buffer), members in groups.items():
         master = _master_dtype(members[0], options)
         compute = _compute_dtype(members[0], options) if proxied else members[0].dtype
         # Resident gradients have usually been averaged already: do not round them again.
         reduce = options["reduce_dtype"] or (compute if proxied else master)
-        residence = Residence.KEPT if stage == 2 else Residence.TRANSIENT
+        frozen_matrix = not rule and proxied and not is_buffer
+        offloaded = options["offload"] == "all" if rule else frozen_matrix and _offloads(options)
+        kept = stage == 2 and not (offloaded and frozen_matrix)
+        residence = Residence.KEPT if kept else Residence.TRANSIENT
         layout, residence = Layout(members, partition), residence if proxied else Residence.RESIDENT
         buckets.append(Bucket(unit, members, layout, rule, residence, master, compute, reduce))
+        buckets[-1].offloaded = offloaded
     shards = sum(b.layout.shard_size(0) for b in buckets if b.rule and b.proxied)
     for bucket in buckets:
         bucket.lean = options["lean_state"]
@@ -198,14 +235,12 @@ def make_plan(
     return Plan(stage, partition, params, buckets)
 
 
+def _offloads(options: Options) -> bool:
+    return options["offload"] != "none"
+
+
 def _check(params: list[Param], stage: int, options: Options) -> None:
-    trainable = [param for param in params if param.trainable]
-    if not trainable:
-        raise ValueError(
-            "The model has no trainable parameters. Unfreeze some, or add LoRA layers, before "
-            "you wrap the optimizer."
-        )
-    for param in trainable:
+    for param in (param for param in params if param.trainable):
         if not mx.issubdtype(param.dtype, mx.floating):
             raise ValueError(
                 f"{param.name} is trainable but is {param}, which has no gradient. Freeze it; "
@@ -220,6 +255,10 @@ def _check(params: list[Param], stage: int, options: Options) -> None:
     if options["lean_state"] and isinstance(options["master_dtype"], str):
         raise ValueError(
             "lean_state keeps 24-bit masters, and master_dtype='model' keeps none. Choose one."
+        )
+    if stage == 1 and _offloads(options):
+        raise ValueError(
+            "offload needs stage 2 or 3, because stage 1 leaves every weight in the model."
         )
     if stage == 1 and options["compute_dtype"] is not None:
         raise ValueError(
@@ -239,7 +278,7 @@ def _is_proxied(param: Param, stage: int, small: bool, options: Options) -> bool
         # A resident float16 gradient would underflow again when its loss scale is removed.
         return not small or param.dtype == mx.float16
     # Frozen vectors weigh nothing, and include statistics that a forward pass changes.
-    return stage == 3 and len(param.shape) > 1
+    return (stage == 3 or _offloads(options)) and len(param.shape) > 1
 
 
 def _is_small(params: list[Param]) -> bool:

@@ -26,9 +26,10 @@ def facts_of(options: Options, params: list[Param], optimizer: Optimizer) -> dic
     """The most basic come first, because only the first difference is reported."""
     facts: dict[str, Any] = {f"the version of {k}": v for k, v in versions().items()}
     for name, value in options.items():
-        if OPTIONS[name].per_rank:
+        if name == "memory_budget":
             facts[f"whether {name} is set"] = value is not None
-        elif name != "units":  # What it chose is compared, with each parameter.
+        # What `units` chose is compared, with each parameter.
+        elif name != "units" and not OPTIONS[name].per_rank:
             facts["the stage" if name == "stage" else name] = as_text(value)
     for param in params:
         kind = "trainable" if param.trainable else "frozen"

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import mlx.core as mx
 from mlx.nn import Embedding, QuantizedEmbedding
@@ -40,41 +40,71 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class DiskUse:
+    """Bytes on one rank's disk: the training state's, and those moved for one update."""
+
+    space: int = 0
+    read: int = 0
+    written: int = 0
+
+
+@dataclass(frozen=True)
 class Costs:
     """What a plan costs whatever the batch."""
 
     held: Footprint
     bytes_sent: int
     kept_units: int = 0
+    disk: DiskUse = DiskUse()
 
 
 def costs(plan: Plan, accumulation: int, sharded: bool = True) -> Costs:
     if sharded:
         kept = kept_units(plan) if plan.stage == 3 else 0
-        return Costs(footprint(plan, accumulation), bytes_sent(plan, accumulation), kept)
+        held, sent = footprint(plan, accumulation), bytes_sent(plan, accumulation)
+        return Costs(held, sent, kept, disk_use(plan, accumulation))
     held, ranks = _stock_footprint(plan), plan.partition.ranks
     return Costs(held, 2 * held.gradients * (ranks - 1) // ranks)
+
+
+def _shards(bucket: Bucket, plan: Plan, accumulation: int = 1, rank: int = 0) -> list[int]:
+    """The bytes of a rank's shards of the masters, the moments and the gradients."""
+    shard = bucket.layout.shard_size(rank)
+    master = bucket.encoding(MASTER).nbytes(shard, bucket.master_dtype) * bucket.has_master
+    moments = sum(
+        bucket.encoding(kind).nbytes(layout.shard_size(rank), layout.tensors[0].dtype)
+        for kind, layout in bucket.moments(plan.partition).items()
+    )
+    summed = bucket.master_dtype if accumulation > 1 else bucket.reduce_dtype
+    return [master, moments, shard * summed.size if bucket.rule and bucket.proxied else 0]
+
+
+def disk_use(plan: Plan, accumulation: int = 1, rank: int = 0) -> DiskUse:
+    space = read = written = 0
+    visits = _visits(plan)
+    for bucket in (bucket for bucket in plan.buckets if bucket.offloaded):
+        uses = visits[bucket.unit][0] * accumulation * bucket.transient
+        if not bucket.rule:
+            read += uses * bucket.layout.size * bucket.dtype.size
+            continue
+        master, moments, gradients = _shards(bucket, plan, accumulation, rank)
+        space += master + moments + gradients
+        written += master + moments + accumulation * gradients
+        read += uses * master
+    return DiskUse(space, read + written, written)
 
 
 def footprint(plan: Plan, accumulation: int = 1, rank: int = 0) -> Footprint:
     weights = masters = moments = gradients = 0
     for bucket in plan.buckets:
-        shard, whole = bucket.layout.shard_size(rank), bucket.layout.size
-        for kind, layout in bucket.moments(plan.partition).items():
-            dtype = layout.tensors[0].dtype
-            moments += bucket.encoding(kind).nbytes(layout.shard_size(rank), dtype)
+        shards = [0, 0, 0] if bucket.on_disk else _shards(bucket, plan, accumulation, rank)
         if bucket.kept or not bucket.proxied:
             weights += bucket.gathered_bytes
         if bucket.rule is None:
-            weights += shard * bucket.dtype.size if bucket.proxied else 0
+            weights += shards[0]
             continue
-        if bucket.proxied or bucket.master_dtype != bucket.dtype:
-            masters += bucket.encoding(MASTER).nbytes(shard, bucket.master_dtype)
-        if not bucket.proxied:
-            gradients += whole * bucket.dtype.size
-        else:
-            held = bucket.master_dtype if accumulation > 1 else bucket.reduce_dtype
-            gradients += shard * held.size
+        masters, moments = masters + shards[0], moments + shards[1]
+        gradients += shards[2] if bucket.proxied else bucket.gathered_bytes
     transient = (
         sum(b.gathered_bytes for b in buckets if b.proxied and (b.rule or not b.kept))
         for buckets in plan.units.values()
@@ -123,7 +153,7 @@ def bytes_sent(plan: Plan, accumulation: int = 1) -> int:
             # The trainer's all_sum, and the gather of the new weights.
             total += 3 * size * bucket.dtype.size if rule else 0
             total += size * bucket.reduce_dtype.size if rule and has_proxies else 0
-        elif bucket.kept:
+        elif bucket.kept or bucket.streamed:
             total += bucket.gathered_bytes if rule else 0
         else:
             total += gathers * accumulation * bucket.gathered_bytes
@@ -141,9 +171,11 @@ def machine_memory() -> int:
     return int(limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
-def same_arithmetic(params: list[Param], compute_dtype: mx.Dtype | None) -> list[int]:
+def same_arithmetic(params: list[Param], options: Options) -> list[int]:
     """The stages that give the same results: stage 1 has no compute dtype and no loss scaling."""
-    plain = compute_dtype is None and all(param.dtype != mx.float16 for param in params)
+    if options["offload"] != "none":
+        return [3]
+    plain = options["compute_dtype"] is None and all(param.dtype != mx.float16 for param in params)
     return [1, 2, 3] if plain else [2, 3]
 
 
@@ -152,7 +184,7 @@ def fit(
 ) -> Plan:
     """The first allowed stage that fits. At stage 3, units are kept while there is room."""
     given = options["stage"]
-    for stage in same_arithmetic(params, options["compute_dtype"]) if given == "auto" else [given]:
+    for stage in same_arithmetic(params, options) if given == "auto" else [given]:
         plan = make_plan(params, optimizer, int(stage), partition, options)
         plan.budget, needed = budget, footprint(plan).total
         # With no budget, refuse only what exceeds the machine before any activations.
@@ -164,7 +196,8 @@ def fit(
     raise ValueError(
         f"Training needs {size_text(needed)} on each of {partition.ranks} ranks at stage {stage}, "
         f"and {size_text(needed / _SHARE_OF_BUDGET)} with room for activations, but the budget is "
-        f"{size_text(budget)}. Add machines, train fewer parameters, or set master_dtype='model'."
+        f"{size_text(budget)}. Add machines, train fewer parameters, or set lean_state, offload or "
+        "master_dtype='model'."
     )
 
 
@@ -173,9 +206,14 @@ def keep_units(plan: Plan, spare: int) -> int:
     taken, visits = 0, _visits(plan)
     # First the buckets that save the most gathers: a trained one is still gathered each update.
     for bucket in sorted(plan.buckets, key=lambda b: bool(b.rule) - visits[b.unit][0]):
-        if bucket.transient and taken + bucket.gathered_bytes <= spare:
+        if not bucket.transient:
+            continue
+        kept = replace(bucket, residence=Residence.KEPT)
+        # What is kept as it is needs no shard any more.
+        freed = _shards(bucket, plan)[0] if kept.kept_as_is else 0
+        if taken + bucket.gathered_bytes - freed <= spare:
             bucket.residence = Residence.KEPT
-            taken += bucket.gathered_bytes
+            taken += bucket.gathered_bytes - freed
     return taken
 
 

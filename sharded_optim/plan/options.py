@@ -5,6 +5,7 @@ commands' flag and YAML key, and the rows in the manual, are made from it too.
 """
 
 import enum
+import os
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Values(enum.Enum):
     COUNT = "a whole number, 0 or more"
     PATTERN = "patterns of dotted names"
     SWITCH = "true or false"
+    PATH = "a folder's path"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Option:
         if isinstance(self.values, tuple):
             kind = next((k for k in (Integral, str) if isinstance(value, k)), type(value))
             return any(isinstance(choice, kind) and choice == value for choice in self.values)
+        if self.values is Values.PATH:
+            return isinstance(value, str | os.PathLike)
         if self.values is Values.COUNT:
             return isinstance(value, Integral) and int(value) >= 0
         return isinstance(value, Real) and float(value) > 0
@@ -87,6 +91,18 @@ class Options(TypedDict, total=False):
     ]
     lean_state: Annotated[
         bool, Option(False, Values.SWITCH, "Hold masters in 24 bits, and moments in 8")
+    ]
+    offload: Annotated[
+        Literal["none", "frozen", "all"],
+        Option(
+            "none",
+            ("none", "frozen", "all"),
+            "What stays on this rank's disk: nothing, frozen weights, or all training state too",
+        ),
+    ]
+    offload_dir: Annotated[
+        str | os.PathLike[str] | None,
+        Option(None, Values.PATH, "Where offloaded state goes, if not the temporary folder", True),
     ]
 
 

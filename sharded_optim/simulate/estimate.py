@@ -15,9 +15,8 @@ from mlx.utils import tree_map
 from ..compat.graph import Graph
 from ..compat.transforms import Arrays
 from ..distributed.backends import Group
-from ..distributed.cluster import Cluster
 from ..layout.partition import Partition
-from ..layout.units import flatten, survey
+from ..layout.units import Param, flatten, survey
 from ..plan import memory
 from ..plan.buckets import GRADIENT, Plan, make_plan
 from ..plan.memory import Costs
@@ -26,6 +25,7 @@ from ..sharding import Sharding
 from ..testing.rehearsal import rehearse
 from . import lifetimes
 from .blocks import Blocks, Sample
+from .paper import PaperCluster, PaperDisk
 
 # Above this, a ring's hops would swell the graph and change little.
 _MOST_HOPS = 8
@@ -56,13 +56,18 @@ class Estimate:
     ) -> None:
         self._model, self._optimizer, self._accumulation = model, optimizer, accumulation
         stage, params = int(options["stage"]), survey(model, options["units"])
-        self._sharded = stage > 0
+        self._sharded, self._disk = stage > 0, PaperDisk()
         self._options = options if stage else with_defaults({"master_dtype": "model"})
         self._plan = make_plan(params, optimizer, stage or 1, Partition(ranks), self._options)
-        self.exact_stages = memory.same_arithmetic(params, options["compute_dtype"])
+        self.exact_stages = memory.same_arithmetic(params, options)
 
     def costs(self) -> Costs:
         return memory.costs(self._plan, self._accumulation, self._sharded)
+
+    def streamed(self) -> list[Param]:
+        return [
+            param for bucket in self._plan.buckets if bucket.streamed for param in bucket.params
+        ]
 
     def keep(self, spare: int) -> tuple[int, int | None]:
         """Keep units in `spare` bytes. Returns what they take, and the budget that keeps them."""
@@ -83,10 +88,15 @@ class Estimate:
             )
             pieces, views = _as_updated(blocks.plan) if self._sharded else ([], set())
             given = [*pieces, *(a for a in _arrays([state, batch, carried]) if id(a) not in views)]
-            loss, *results, _ = step(batch, carried, True)
-        graph = Graph(_arrays([state, loss, results]), given)
+            self._disk.rounds.clear()
+            spills = any(bucket.on_disk for bucket in plan.buckets)
+            run = self._in_rounds if spills else lambda step, *rest: step(*rest, True)[:-1]
+            loss, *results = run(step, batch, carried)
+        outputs, rounds = _arrays([state, loss, results]), self._disk.rounds
+        graph = Graph([*outputs, *(array for arrays in rounds for array in arrays)], given)
         queue = lifetimes.CPU if mx.default_device() == mx.cpu else lifetimes.METAL
-        played = lifetimes.Lifetimes(graph.outputs, graph.value(batch[0]), queue)
+        ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
+        played = lifetimes.Lifetimes(ends, graph.value(batch[0]), queue, earlier)
 
         whole = self.costs().held
         traced = memory.costs(blocks.plan, self._accumulation, self._sharded).held
@@ -114,6 +124,22 @@ class Estimate:
         )
         return Peak(before + peak, *sizes)
 
+    def _in_rounds(self, step: Callable[..., Any], batch: Arrays, carried: Any) -> list[Any]:
+        """With state on disk. That update would read the gradients' norm, so it is made apart."""
+        sharding = self._sharding
+        mx.disable_compile()
+        try:
+            results = list(step(batch, carried, False))
+        finally:
+            mx.enable_compile()
+        self._disk.rounds.append([*_arrays(results), sharding.cluster.comm.chain.tail])
+        gradients = {
+            b: [mx.zeros(piece.shard_size(0), b.master_dtype) for piece in b.layout.pieces]
+            for b in sharding.plan.trainable
+        }
+        sharding.moments.step(gradients, mx.array(True), compiling=False)
+        return results
+
     def _start(self, plan: Plan, group: Group) -> Any:
         """The trainer's optimizer as it is between steps, started as in a real run."""
         model, optimizer = self._model, self._optimizer
@@ -121,7 +147,9 @@ class Estimate:
             optimizer.init(Module.trainable_parameters(model))
             return optimizer
         group.backend = replace(group.backend, sum_scatter=group.size() > _MOST_HOPS)
-        sharding = Sharding(optimizer, model, plan, Cluster(group, math.inf), self._options)
+        cluster, disk = PaperCluster(group, math.inf), self._disk if plan.offloads else None
+        cluster.comm.may_overlap |= plan.offloads
+        self._sharding = sharding = Sharding(optimizer, model, plan, cluster, self._options, disk)
         sharding.start(load=False)
         for bucket in (b for b in plan.trainable if b.proxied and self._accumulation > 1):
             zeros = [mx.zeros(p.shard_size(0), bucket.master_dtype) for p in bucket.layout.pieces]

@@ -1,13 +1,13 @@
 """When each buffer of a graph is allocated and freed, by MLX's rules, without evaluating it."""
 
 import math
-import os
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from ..compat.graph import Operation, Value
+from ..compat.scheduling import CPU_DISPATCHES_PER_TASK, MOST_TASKS, walk_width
 
 Strides = tuple[int, ...]
 
@@ -29,13 +29,13 @@ class Queue:
     """MLX allocates when it queues work and frees when the work is done, some tasks later."""
 
     dispatches_per_task: int
-    bytes_per_task: float
+    elements_per_task: float
     # The CPU queues a second dispatch behind each operation, to free its inputs.
     dispatches_to_free: int
-    tasks: int = 10
+    tasks: int = MOST_TASKS
 
 
-CPU = Queue(10, math.inf, 1)
+CPU = Queue(CPU_DISPATCHES_PER_TASK, math.inf, 1)
 METAL = Queue(50, 50 * 2**20, 0)
 
 
@@ -52,21 +52,33 @@ class Buffer:
 
 
 class Lifetimes:
-    """Plays `mx.eval(outputs)`. Time counts operations. What derives from `source` is marked."""
+    """Plays `mx.eval(outputs)`. Time counts operations. What derives from `source` is marked.
 
-    def __init__(self, outputs: Sequence[Value], source: Value, queue: Queue) -> None:
+    Any `rounds` are evaluated first, and each is given up once the next has been queued.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Value],
+        source: Value,
+        queue: Queue,
+        rounds: Sequence[Sequence[Value]] = (),
+    ) -> None:
         self.queue, self._source = queue, source
         self.buffers: list[Buffer] = []
         self.first_use: dict[Value, int] = {}
         self._views: dict[Value, tuple[Buffer, Strides]] = {}
         self._tasks: deque[list[Buffer]] = deque([[]])
-        self._dispatches = self._task_bytes = self.now = 0
-        order = evaluation_order(outputs)
-        self._uses = Counter(value for operation in order for value in operation.inputs)
-        self._uses.update(outputs)
-        for operation in order:
-            self._run(operation)
-            self.now += 1
+        self._dispatches = self._task_elements = self.now = 0
+        done: set[Operation] = set()
+        orders = [evaluation_order(values, done) for values in (*rounds, outputs)]
+        self._uses = Counter(value for operation in done for value in operation.inputs)
+        self._uses.update(value for values in (*rounds, outputs) for value in values)
+        for order, earlier in zip(orders, [(), *rounds]):
+            for operation in order:
+                self._run(operation)
+                self.now += 1
+            self._let_go(earlier)
 
     def growth(self, buffers: Iterable[Buffer]) -> list[int]:
         """At each time, the bytes of `buffers` that are held, less those held at the start."""
@@ -75,7 +87,7 @@ class Lifetimes:
             if buffer.born >= 0:
                 changes[buffer.born] += buffer.nbytes
             if buffer.freed < math.inf:
-                changes[int(buffer.freed) + 1] -= buffer.nbytes
+                changes[min(int(buffer.freed) + 1, self.now)] -= buffer.nbytes
         return list(accumulate(changes))
 
     def _run(self, operation: Operation) -> None:
@@ -94,17 +106,22 @@ class Lifetimes:
             views = [(self._place(operation, out), _dense(out.shape)) for out in operation.outputs]
             dispatches = len(held) if operation.name == "Concatenate" else 1 + len(copies)
             held += copies
-            self._task_bytes += sum(buffer.nbytes for buffer in held)
+            self._task_elements += sum(
+                self._views[v][0].nbytes // v.itemsize for v in operation.inputs
+            )
         for value, view in zip(operation.outputs, views):
             self._bind(value, *view)
         for buffer in {*held, *(buffer for buffer, _ in views[1:])} - {views[0][0]}:
             buffer.holders += 1
             self._tasks[-1].append(buffer)
-        self._uses.subtract(operation.inputs)
-        for value in {*operation.inputs, *operation.outputs}:
-            if not self._uses[value]:
-                self._drop(self._views.pop(value)[0])
+        self._let_go(operation.inputs, operation.outputs)
         self._dispatch(dispatches + self.queue.dispatches_to_free)
+
+    def _let_go(self, used: Sequence[Value], made: Sequence[Value] = ()) -> None:
+        self._uses.subtract(used)
+        for value in {*used, *made}:
+            if not self._uses[value] and value in self._views:
+                self._drop(self._views.pop(value)[0])
 
     def _as_views(self, operation: Operation) -> list[tuple[Buffer, Strides]] | None:
         name, inputs, outputs = operation.name, operation.inputs, operation.outputs
@@ -171,20 +188,25 @@ class Lifetimes:
 
     def _dispatch(self, count: int) -> None:
         closed, self._dispatches = divmod(self._dispatches + count, self.queue.dispatches_per_task)
-        if not closed and self._task_bytes > self.queue.bytes_per_task:
+        if not closed and self._task_elements > self.queue.elements_per_task:
             closed, self._dispatches = 1, 0
         for _ in range(closed):
-            self._task_bytes = 0
+            self._task_elements = 0
             self._tasks.append([])
         while len(self._tasks) > self.queue.tasks + 1:
             for buffer in self._tasks.popleft():
                 self._drop(buffer)
 
 
-def evaluation_order(outputs: Sequence[Value]) -> list[Operation]:
-    """MLX's order: the reverse of a breadth-first walk from the outputs, of limited width."""
-    root, width = Operation("", list(outputs)), int(os.environ.get("MLX_BFS_MAX_WIDTH", 20))
-    waiting = Counter(v.producer for op in ancestors(root) for v in op.inputs if v.producer)
+def evaluation_order(
+    outputs: Sequence[Value], evaluated: set[Operation] | None = None
+) -> list[Operation]:
+    """MLX's order: the reverse of a breadth-first walk from the outputs, of limited width.
+
+    It leaves out what is in `evaluated`, and adds the rest to that set.
+    """
+    root, width, skip = Operation("", list(outputs)), walk_width(), evaluated or set()
+    waiting = Counter(v.producer for op in ancestors(root, skip) for v in op.inputs if v.producer)
     tape, done = [root], 0
     deferred: list[tuple[Operation, int]] = []
     while done < len(tape) or deferred:
@@ -193,7 +215,7 @@ def evaluation_order(outputs: Sequence[Value]) -> list[Operation]:
         else:
             operation, start = deferred.pop()
         for index in range(start, len(operation.inputs)):
-            if (producer := operation.inputs[index].producer) is None:
+            if (producer := operation.inputs[index].producer) is None or producer in skip:
                 continue
             if len(tape) - done >= width:
                 deferred.append((operation, index))
@@ -201,15 +223,17 @@ def evaluation_order(outputs: Sequence[Value]) -> list[Operation]:
             waiting[producer] -= 1
             if not waiting[producer]:
                 tape.append(producer)
+    if evaluated is not None:
+        evaluated.update(tape[1:])
     return tape[:0:-1]
 
 
-def ancestors(operation: Operation) -> set[Operation]:
+def ancestors(operation: Operation, skip: Container[Operation] = ()) -> set[Operation]:
     """`operation`, and all that must run before it."""
     found, pending = {operation}, [operation]
     while pending:
         for value in pending.pop().inputs:
-            if value.producer and value.producer not in found:
+            if value.producer and value.producer not in found and value.producer not in skip:
                 found.add(value.producer)
                 pending.append(value.producer)
     return found

@@ -8,7 +8,7 @@ import mlx.core as mx
 from ..compat.arrays import raw_bytes
 from ..errors import warn
 from ..layout.pieces import Tensor
-from ..plan.buckets import KEPT, MASTER, Bucket
+from ..plan.buckets import MASTER, Bucket
 from .placeholders import new_placeholder
 from .progress import track
 from .store import Store
@@ -27,6 +27,7 @@ def absorb(store: Store, load: bool = True) -> None:
             for codes in _shard(store, bucket):
                 mx.eval(codes if load else [])
         mx.clear_cache()
+    store.finish_writes()
     store.whole = False
     if differing:
         warn(
@@ -39,8 +40,12 @@ def absorb(store: Store, load: bool = True) -> None:
 def restore(store: Store, for_good: bool) -> None:
     """All ranks: put the real weights back in the model."""
     for bucket in (b for b in store.plan.buckets if b.proxied and not store.whole):
-        store.clear(bucket, KEPT)
-        bucket.put(fetch(store, bucket))
+        wholes = store.kept(bucket) if bucket.kept_as_is else {}
+        if bucket.kept:
+            store.keep(bucket, {})
+        if bucket.streamed:  # Lazily, as the model may not fit.
+            wholes = dict(zip(bucket.params, store.frozen.read(bucket.params)))
+        bucket.put(wholes or fetch(store, bucket))
         if for_good:
             store.clear(bucket, MASTER)
     store.whole = True
@@ -61,6 +66,8 @@ def fetch(store: Store, bucket: Bucket) -> dict[Tensor, mx.array]:
 
 def _adopt_rank_zero(store: Store, bucket: Bucket) -> list[str]:
     with store.cluster.together("loading the weights"):
+        # By themselves, or a GPU that was to cast them would be kept waiting for the disk.
+        mx.eval(list(bucket.weights().values()))
         for param in bucket.params:
             param.write(param.read().astype(param.dtype))
         sums = [zlib.crc32(raw_bytes(param.read()).data) for param in bucket.params]
@@ -82,7 +89,9 @@ def _shard(store: Store, bucket: Bucket) -> Iterator[list[mx.array]]:
     """Stores the bucket, yielding each piece's arrays for the caller to evaluate."""
     for piece in range(len(bucket.layout.pieces)) if store.holds(bucket, MASTER) else ():
         yield store.write(bucket, MASTER, piece, mx.contiguous(store.read(bucket, MASTER, piece)))
-    for index, part in enumerate(bucket.layout.pieces if bucket.kept else ()):
-        yield store.write(bucket, KEPT, index, part.pack(bucket.weights(), bucket.compute_dtype))
+    if bucket.kept:
+        yield store.keep(bucket, {p: mx.contiguous(w) for p, w in bucket.weights().items()})
+    if bucket.streamed:
+        store.frozen.adopt(bucket.weights())
     for param in bucket.params if bucket.proxied else ():
         param.write(new_placeholder(param, store.comm.size))

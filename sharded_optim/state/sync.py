@@ -9,6 +9,7 @@ from ..compat.arrays import random_key, set_random_key
 from ..compat.transforms import listening_tuple, value_of
 from ..distributed.cluster import Cluster
 from ..errors import ClusterError
+from .reads import Reads
 from .status import Status
 
 STEP = "a training step"
@@ -24,7 +25,7 @@ class StepSync:
 
     def __init__(self, cluster: Cluster, status: Status) -> None:
         self.cluster, self.chain, self.status = cluster, cluster.comm.chain, status
-        self.compiling = False
+        self.compiling, self.reads = False, Reads(cluster)
         # Called when arrays from before are no longer valid: a trace has begun or ended.
         self.on_boundary: Callable[[], None] = lambda: None
         # Called once, before the next graph is evaluated.
@@ -106,6 +107,7 @@ class StepSync:
             self.on_boundary()
             if self.compiling:
                 self._key = random_key()
+                self.reads.begin_trace()
         if stepped:
             self._count, self.version = value[0], self.version + 1
             try:
@@ -119,6 +121,7 @@ class StepSync:
 
     def _after_step(self, schedule: int, refusal: int) -> None:
         error = self._refusals[refusal - 1] if refusal else None
+        self.reads.rows.fill()
         try:
             self.after_call()
         except ValueError as found:

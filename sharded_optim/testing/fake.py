@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..compat.arrays import random_words, raw_bytes, set_random_key
+from ..compat.transforms import compile_is_on
 from ..distributed.backends import BACKENDS, Backend, Group
 from ..errors import ClusterError
 from ..layout.pieces import Tensor
@@ -141,14 +142,12 @@ class _FakeGroup(Double):
 @contextlib.contextmanager
 def _uncompiled() -> Iterator[None]:
     """A fake collective needs its input's value, which a compiled function does not have."""
-    traces: list[None] = []
-    probe = mx.compile(lambda x: (traces.append(None), x)[1])  # type: ignore[func-returns-value]
-    probe(mx.array(0)), probe(mx.array(0))
+    was_on = compile_is_on()
     mx.disable_compile()
     try:
         yield
     finally:
-        if len(traces) == 1:
+        if was_on:
             mx.enable_compile()
 
 

@@ -63,6 +63,8 @@ class Update:
         if apply.item():
             self.moments.step(true, apply, compiling=False)
         self.sync.extend()
+        if any(bucket.on_disk for bucket in self.plan.buckets):
+            self.store.cluster.meet("writing the update to disk")
 
     def discard(self) -> None:
         self.store.discard_gradients()

@@ -60,9 +60,10 @@ class Moments:
             self.store.cluster.meet("making the optimizer's state")
             optimizer.init(self._tree({b: self.store.shards(b, MASTER) for b in buckets}))
             self.comm.chain.evaluate(optimizer.state if load else [])
+        self.store.finish_writes()
 
     def step(self, gradients: dict[Bucket, Shards], apply: mx.array, compiling: bool) -> None:
-        """Update every bucket. Where `apply` is false, all stays as it was."""
+        """Update every bucket, using up `gradients`. Where `apply` is false, nothing changes."""
         # Copies, because `+=` changes an array in place.
         before = {
             optimizer: {name: copy.copy(value) for name, _, _, value in state_places(optimizer)}
@@ -76,15 +77,17 @@ class Moments:
             mx.where(apply, d, NEAREST) for d in dithers(self.optimizers[0].step, count)
         ]
         self._dithers = depends(self._dithers, [apply])  # Or each kernel would compute them anew.
-        for bucket, shards in gradients.items():
+        for bucket in list(gradients):
             if _rule(bucket).needs == "elements":
-                self._by_elements(bucket, shards, apply, compiling)
+                self._by_elements(bucket, gradients.pop(bucket), apply, compiling)
             elif _rule(bucket).needs == "tensor":
-                masters = self._by_tensor(bucket, shards, apply)
+                masters = self._by_tensor(bucket, gradients.pop(bucket), apply)
                 self.store.assign(bucket, MASTER, masters, self._dithers[0])
         for optimizer, buckets in self._trees.items():
             self._by_tree(optimizer, {bucket: gradients[bucket] for bucket in buckets}, apply)
         self._previous = self._dithers = []
+        self.comm.hand_over([])
+        self.store.finish_writes()
         for optimizer, old in before.items():
             for name, container, key, value in state_places(optimizer):
                 # State that an optimizer first makes in a skipped update starts from zero.
@@ -129,20 +132,22 @@ class Moments:
         self, bucket: Bucket, gradients: Shards, apply: mx.array, compiling: bool
     ) -> None:
         store, kinds, masters = self.store, list(self.store.moments[bucket]), []
-        for piece, gradient in enumerate(gradients):
+        for piece in range(len(gradients)):
             # One piece after another, so that old and new state never coexist in bulk.
             master, *moments = store.read_after(self._turn(apply), bucket, [MASTER, *kinds], piece)
             old = {kind.name: moment for kind, moment in zip(kinds, moments)}
-            new, state = apply_single(_rule(bucket).optimizer, gradient, master, old)
+            new, state = apply_single(_rule(bucket).optimizer, gradients.pop(0), master, old)
             moments = [_choose(apply, state[key], old[key]) for key in old]
             # Compiled, one kernel makes all of these. Waiting for each would split it up again.
             master = in_one_kernel(apply, master, moments) if compiling else master
-            masters.append(_choose(apply, new, master))
-            values, stored = zip([MASTER, *kinds], [masters[-1], *moments], self._dithers), []
-            for kind, value, dither in (v for v in values if store.holds(bucket, v[0])):
-                stored += store.write(bucket, kind, piece, value, dither)
-            stored += [] if store.holds(bucket, MASTER) else masters[-1:]
-            self._previous = masters[-1:] if compiling and not bucket.lean else stored
+            master = _choose(apply, new, master)
+            values = zip([MASTER, *kinds], [master, *moments], self._dithers)
+            writes = [value for value in values if store.holds(bucket, value[0])]
+            stored = store.write_together(bucket, piece, writes)
+            if not store.holds(bucket, MASTER):
+                masters.append(master)
+                stored.append(master)
+            self._previous = [master] if compiling and not bucket.lean else stored
         store.regather(bucket, masters)
 
     def _turn(self, apply: mx.array) -> mx.array:

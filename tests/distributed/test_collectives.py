@@ -30,13 +30,13 @@ def issued(monkeypatch):
     """(operation, label, result) of each collective that is put on the chain."""
     log = []
     for name in ("gather", "reduce_scatter"):
-        real = getattr(Collectives, name)
+        real = getattr(Collectives, f"start_{name}")
 
         def spy(self, array, label, *rest, name=name, real=real):
             log.append((name, label, real(self, array, label, *rest)))
             return log[-1][2]
 
-        monkeypatch.setattr(Collectives, name, spy)
+        monkeypatch.setattr(Collectives, f"start_{name}", spy)
     return log
 
 
@@ -115,7 +115,7 @@ def test_reduce_scatter_is_right_and_sends_all_but_one_shard(backend, ranks, mon
 def matmuls_before(array):
     """How many matrix products `array` depends on."""
     graph = io.StringIO()
-    mx.export_to_dot(graph, array)
+    mx.export_to_dot(graph, array[0] if isinstance(array, list) else array)
     return len(re.findall(r'label ="Matmul"', graph.getvalue()))
 
 

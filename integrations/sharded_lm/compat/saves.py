@@ -137,9 +137,12 @@ def attach(optimizer: ShardedOptimizer, frame: FrameType) -> None:
             "grad_checkpoint draws a new dropout mask in backward, so the gradients do not match "
             "the loss, with or without sharding. Turn off one of the two."
         )
-    if handle.has_placeholders and not isinstance(args.steps_per_save, Period):
+    # With a disk, the ranks meet before a save, so that none follows a fault on any of them.
+    served = handle.has_placeholders or (handle.offloads and asks_when_to_save(frame.f_code))
+    if served and not isinstance(args.steps_per_save, Period):
         _servers[optimizer] = _Server(handle, frame)
-        handle.filter_parameters(_servers[optimizer])
+        if handle.has_placeholders:
+            handle.filter_parameters(_servers[optimizer])
         object.__setattr__(args, "steps_per_save", _SavePeriod(args.steps_per_save))
 
 

@@ -189,6 +189,7 @@ def rule_for_option(option: declared.Option) -> Rule:
     if isinstance(option.values, kinds):
         others: dict[Any, Rule] = {kinds.SIZE: _size, kinds.COUNT: at_least(0)}
         others |= {kinds.PATTERN: values.names, kinds.SWITCH: values.boolean}
+        others |= {kinds.PATH: values.path}
         return others.get(option.values, number(option.values.value, option.accepts))
     words = list(map(declared.as_text, option.values))
     if not any(isinstance(word, int) for word in words):

@@ -1,15 +1,13 @@
 """One run of `sharded_lm.lora`: mlx-lm's own `run` and `train_model`, with our parts in them."""
 
 import json
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import mlx.core as mx
 from mlx.nn import Module
-from mlx.optimizers import SGD, Optimizer
+from mlx.optimizers import Optimizer
 from mlx_lm import lora as stock
 from mlx_lm.tuner import callbacks, trainer
 from mlx_lm.utils import load
@@ -24,8 +22,8 @@ from sharded_lm.planning import auto
 from sharded_lm.training import display
 from sharded_lm.training.output import check_writable
 from sharded_lm.training.train import run_trainer
-from sharded_optim import ShardedOptimizer
-from sharded_optim.integration import Cluster, files
+from sharded_optim import ShardedOptimizer, shard
+from sharded_optim.integration import FOR_RUNNING, Cluster, files
 
 READING = "reading the options and data"
 # These may differ from one machine to the next. What they point to is compared instead.
@@ -35,7 +33,9 @@ _LOCAL_OPTIONS = {
     *(name for name, option in options.OPTIONS.items() if option.per_rank),
 }
 # Off by default, so whoever sets one expects an effect, and stage 0 would ignore it.
-_NEED_SHARDING = [n for n, o in options.OPTIONS.items() if not (o.default or o.per_rank)]
+_NEED_SHARDING = [
+    n for n, o in options.OPTIONS.items() if o.default in (None, False, "none") and not o.per_rank
+]
 
 
 class Job:
@@ -48,7 +48,7 @@ class Job:
             checks.check_train_or_test(args)
             checks.check_batch_size(args.batch_size, cluster.size)
             for name in _NEED_SHARDING if args.zero_stage == 0 else ():
-                if getattr(args, name):
+                if getattr(args, name) != options.DEFAULTS[name]:
                     raise InputError(f"{name} needs zero_stage 1, 2 or 3; stage 0 is stock mlx-lm")
             checks.check_model(args.model)
             checks.check_adapters(args)
@@ -128,19 +128,7 @@ class Job:
     def _test(self, args: SimpleNamespace, model: Module, test_set: Any) -> None:
         if not self.prepared:
             self._prepared()
-            if args.zero_stage in (3, "auto"):
-                # Only an optimizer shards a model, so give one the least there is to train.
-                _, module, key = min(_trainable_floats(model), key=lambda found: found[0])
-                model.freeze()
-                module.unfreeze(keys=key, recurse=False)
-                self.keywords["stage"] = 3
-                self.optimizer = ShardedOptimizer(SGD(0.0), model, **self.keywords)
+            if args.zero_stage in (3, "auto") or args.offload != "none":
+                shard(model, **{name: self.keywords[name] for name in FOR_RUNNING})
         evaluate = partial(trainer.evaluate, loss=loss) if args.zero_stage else trainer.evaluate
         rebound(stock.evaluate_model, evaluate=evaluate)(args, model, test_set)
-
-
-def _trainable_floats(model: Module) -> Iterator[tuple[int, Module, str]]:
-    for module in Module.modules(model):
-        for key, value in Module.trainable_parameters(module).items():
-            if isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating):
-                yield value.size, module, key

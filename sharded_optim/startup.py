@@ -1,0 +1,123 @@
+"""From a caller's arguments to a sharded model, with the ranks agreeing at each step."""
+
+from typing import Any, TypeVar, Unpack
+
+from mlx.nn import Module
+from mlx.optimizers import SGD, Optimizer
+
+from .compat.probes import check_mlx
+from .distributed import selftest
+from .distributed.backends import Group
+from .distributed.cluster import Cluster
+from .errors import warn
+from .layout.units import survey
+from .plan.buckets import LEAN_MOMENTS, Plan, check_trains
+from .plan.facts import facts_of
+from .plan.memory import fit, footprint, machine_memory, size_text
+from .plan.options import OPTIONS, Options, check_options, with_defaults
+from .plan.rules import check_optimizer, inner_optimizers
+from .sharding import Sharding, check_unwrapped
+from .state.disk import Disk
+
+Model = TypeVar("Model", bound=Module)
+_WRAPPING = "wrapping the optimizer"
+FOR_RUNNING = ("offload", "offload_dir", "memory_budget", "compute_dtype", "units", "timeout")
+
+
+def shard(model: Model, *, group: Group | None = None, **given: Unpack[Options]) -> Model:
+    """All ranks: freeze a model that is only run, spread it over the ranks, and return it.
+
+    With `offload="frozen"` each rank reads it from its own disk instead. The other keywords are
+    `offload_dir`, `memory_budget`, `compute_dtype`, `units` and `timeout`.
+    """
+    for name in given.keys() - FOR_RUNNING:
+        raise TypeError(f"shard got the keyword {name!r}, and takes only {', '.join(FOR_RUNNING)}.")
+    start(SGD(0.0), model, group, with_defaults(given), trains=False)
+    return model
+
+
+def start(
+    optimizer: Optimizer, model: Module, group: Group | None, options: Options, trains: bool = True
+) -> Sharding:
+    timeouts = OPTIONS["timeout"]
+    # A wrong timeout is reported below, once there is a cluster to report it to.
+    timeout = options["timeout"] if timeouts.accepts(options["timeout"]) else timeouts.default
+    cluster = Cluster(group, timeout)
+    with cluster.together(_WRAPPING):
+        _check_types(optimizer, model)
+        check_options(options)
+        check_mlx(offload=options["offload"] != "none")
+        check_unwrapped(model)
+        check_optimizer(optimizer)
+        if not trains:
+            model.freeze()
+        params = survey(model, options["units"])
+        if trains:
+            check_trains(params)
+        facts = facts_of(options, params, optimizer)
+    cluster.agree(_WRAPPING, facts)
+    # Shards are equal, so the smallest machine is the bound.
+    budget = min(cluster.share(_WRAPPING, int(options["memory_budget"] or machine_memory())))
+    comm = cluster.comm
+    comm.may_overlap |= options["offload"] != "none"
+    comm.may_overlap &= len(set(cluster.share(_WRAPPING, comm.overlaps))) == 1
+    with cluster.together(_WRAPPING):
+        plan = fit(params, optimizer, comm.partition, options, budget)
+        disk = Disk(plan, cluster, options["offload_dir"]) if plan.offloads else None
+        sharding = Sharding(optimizer, model, plan, cluster, options, disk)
+    cluster.agree(_WRAPPING, _treatments(plan, optimizer))
+    if cluster.size > 1:
+        comm.transport.check_values(lambda: _test_link(cluster, plan))
+    _remark(plan, cluster.rank, budget if options["stage"] == "auto" else None)
+    if options["offload"] == "frozen" and not plan.offloads:
+        warn("offload='frozen' has no effect, since no matrix is frozen. Did you mean 'all'?")
+    sharding.start()
+    return sharding
+
+
+def _check_types(optimizer: Any, model: Any) -> None:
+    if isinstance(getattr(optimizer, "_sharding", None), Sharding):
+        raise ValueError("This optimizer is already wrapped. Wrap a new, plain optimizer.")
+    if not isinstance(optimizer, Optimizer) or not isinstance(model, Module):
+        raise TypeError(
+            "ShardedOptimizer takes an mlx.optimizers.Optimizer and then an mlx.nn.Module, not "
+            f"{type(optimizer).__name__} and {type(model).__name__}."
+        )
+
+
+def _treatments(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
+    order = list(inner_optimizers(optimizer))
+    return {
+        f"the optimizer for {p.name}": f"number {order.index(b.rule.optimizer)}, by {b.rule.needs}"
+        for b in plan.buckets
+        for p in b.params
+        if b.rule
+    }
+
+
+def _test_link(cluster: Cluster, plan: Plan) -> None:
+    selftest.check_collectives(cluster)
+    sizes = {
+        unit or "the root": sum(b.gathered_bytes for b in buckets if b.rule or b.has_master)
+        for unit, buckets in plan.units.items()
+    }
+    selftest.warn_about_metal(cluster, *max(sizes.items(), key=lambda item: item[1]))
+
+
+def _remark(plan: Plan, rank: int, budget: int | None) -> None:
+    if plan.float16 and plan.stage == 1:
+        warn(
+            "Stage 1 cannot scale the loss of a float16 model, so small gradients will underflow. "
+            "Use stage 2 or 3, or bfloat16."
+        )
+    kinds = {type(bucket.rule.optimizer) for bucket in plan.buckets if bucket.rule and bucket.lean}
+    for name in sorted(kind.__name__ for kind in kinds - LEAN_MOMENTS.keys()):
+        warn(
+            f"lean_state shrinks the moments of Adam, AdamW, Lion and SGD only. {name} keeps exact "
+            "moments, with 24-bit masters."
+        )
+    if budget is not None and rank == 0:
+        print(
+            f"sharded-optim: stage {plan.stage} is the first that fits in {size_text(budget)}. It "
+            f"takes {size_text(footprint(plan).total)} on each rank, before activations."
+        )

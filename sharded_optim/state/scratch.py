@@ -1,0 +1,90 @@
+"""A run's own folder in `offload_dir`. It goes at exit or, after a kill, at the next start."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import resource
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..plan.memory import size_text
+
+_PREFIX = "sharded-optim-scratch-"
+# macOS refuses a limit above what its kernel allows, and its hard limit does not say what that is.
+_OPEN_FILES = (2**16, 10240)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """The system drops the lock when its process dies."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _allow_open_files() -> None:
+    """Each lazy read holds its file open, and a pass has a few for every piece."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            if 0 <= soft < allowed:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            return
+
+
+class Scratch:
+    def __init__(self, parent: str | os.PathLike[str] | None, rank: int) -> None:
+        self._parent = Path(parent or tempfile.gettempdir()).expanduser().absolute()
+        self._rank, self._numbers = rank, itertools.count()
+        # The first failure to read or write here. What was stored is incomplete from then on.
+        self.fault: OSError | None = None
+        _allow_open_files()
+        held = contextlib.ExitStack()
+        self.remove = weakref.finalize(self, held.close)
+        with self.guarded():
+            # Not its parents: a disk that is not mounted must not be stood in for by a folder.
+            self._parent.mkdir(exist_ok=True)
+            # No run looks for dead folders while another has made its own and not yet locked it.
+            with _locked(self._parent):
+                for other in self._parent.glob(f"{_PREFIX}*"):
+                    with (
+                        contextlib.suppress(OSError),
+                        _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                    ):
+                        shutil.rmtree(other)
+                self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._parent))
+                held.enter_context(_locked(self.path))
+            held.callback(shutil.rmtree, self.path, ignore_errors=True)
+        if self.fault:
+            raise self.fault
+
+    def new_file(self, suffix: str) -> Path:
+        return self.path / f"{next(self._numbers)}{suffix}"
+
+    def require(self, nbytes: int) -> None:
+        if nbytes > (free := shutil.disk_usage(self.path).free):
+            raise OSError(
+                f"Rank {self._rank} needs {size_text(nbytes)} in {self._parent} for offloading, "
+                f"and {size_text(free)} is free. Free some space, or choose another offload_dir."
+            )
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Note a failure and go on, so that this rank stays in step until the ranks next meet."""
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+            self.fault = self.fault or OSError(
+                f"Rank {self._rank} cannot use {self._parent} for offloading: {cause}. Free some "
+                "space there, or choose an offload_dir that it can write to. Any checkpoint that "
+                "was saved is whole, and can be resumed."
+            )

@@ -1,0 +1,99 @@
+"""Training state on disk: a file for each array, written once and removed when it is replaced.
+
+A write needs its array's value, so a step is evaluated in *rounds*, each written and freed while
+the next is computed. That cannot be done inside a compiled function.
+"""
+
+import contextlib
+import math
+import os
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from ..compat.arrays import raw_bytes
+from ..compat.transforms import Arrays
+from ..distributed.cluster import Cluster
+from .scratch import Scratch
+
+
+def unreadable(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """Stands for what a faulty disk has lost, until the ranks meet and raise."""
+    return mx.full(shape, math.nan if mx.issubdtype(dtype, mx.floating) else 0, dtype)
+
+
+def discard(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+class Stored:
+    """An array that is in memory until its round is written, and then in a file."""
+
+    def __init__(self, array: mx.array) -> None:
+        self.array: mx.array | None = array
+        self.shape, self.dtype, self.path = array.shape, array.dtype, Path()
+
+
+class Spill:
+    def __init__(self, scratch: Scratch, cluster: Cluster) -> None:
+        self._scratch, self._cluster = scratch, cluster
+        self._open: list[Stored] = []
+        # Each round's arrays to store, and others that must be computed before those are freed.
+        self._rounds: deque[tuple[list[Stored], Arrays]] = deque()
+        self._running: list[Stored] = []
+
+    def put(self, array: mx.array) -> Stored:
+        self._open.append(Stored(array))
+        return self._open[-1]
+
+    def end_round(self, also: Arrays = ()) -> None:
+        self._rounds.append((self._open, also))
+        self._open = []
+
+    def advance(self) -> None:
+        """Start each round that has ended, and meanwhile write the one before it."""
+        while self._rounds:
+            stored, also = self._rounds.popleft()
+            self._cluster.despite_reads(partial(mx.async_eval, [s.array for s in stored], also))
+            self._write_running()
+            self._running = stored
+
+    def finish(self) -> None:
+        self.advance()
+        self._write_running()
+
+    def get(self, stored: Stored) -> mx.array:
+        """A new lazy read, which holds the file's contents even if it is removed."""
+        if stored.array is not None:
+            return stored.array
+        with self._scratch.guarded():
+            if not self._cluster.disk_fault():
+                raw = mx.load(str(stored.path), stream=self._cluster.comm.stream)
+                assert isinstance(raw, mx.array)
+                with mx.stream(self._cluster.comm.stream):
+                    return raw.view(stored.dtype).reshape(stored.shape)
+        return unreadable(stored.shape, stored.dtype)
+
+    def _write_running(self) -> None:
+        while self._running:
+            stored = self._running.pop()
+            array, stored.array = stored.array, None
+            assert array is not None
+            self._cluster.despite_reads(partial(mx.eval, array))
+            if self._cluster.disk_fault():
+                continue
+            raw = raw_bytes(array)
+            stored.path = self._scratch.new_file(".npy")
+            weakref.finalize(stored, discard, stored.path)
+            with self._scratch.guarded(), open(stored.path, "wb") as file:
+                # `np.save` would hide the cause of a failed write.
+                np.lib.format.write_array_header_1_0(
+                    file, np.lib.format.header_data_from_array_1_0(raw)
+                )
+                file.write(raw.data)
