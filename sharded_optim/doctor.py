@@ -28,7 +28,6 @@ _STEPS = 4
 _VOCABULARY, _WIDTH = 53, 19
 # A share of the distance that training moved a tensor. Only the order of sums may differ.
 _TOLERANCE = 1e-3
-_LINK_BYTES = 2**22
 
 Weights = dict[str, np.ndarray]
 
@@ -140,10 +139,7 @@ def _check_link(cluster: Cluster) -> None:
     selftest.check_collectives(cluster)
     _say(cluster, "self-test", f"ok, reduce-scatter by {cluster.comm.scatter}")
     _say(cluster, "latency", f"{1e3 * selftest.measure_link(cluster, 4, repeats=20):.2f} ms")
-    rate = (cluster.size - 1) * _LINK_BYTES / selftest.measure_link(cluster, _LINK_BYTES)
-    _say(cluster, "bandwidth", f"{size_text(rate)}/s into each rank")
-    largest = selftest.RISKY_SECONDS * rate * cluster.size / (cluster.size - 1)
-    _say(cluster, "Metal", f"units up to {size_text(largest)} are gathered in time")
+    _say(cluster, "bandwidth", f"{size_text(selftest.link_rate(cluster))}/s into each rank")
 
 
 def _check_disks(cluster: Cluster, folder: str | None) -> None:

@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn import BatchNorm
 
 from .checkpoint import files
+from .checkpoint.tensorfile import write_lazy
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.library import drops_out, schedules
 from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
 from .distributed.cluster import Cluster
+from .distributed.selftest import link_rate
 from .distributed.watchdog import die_soon
 from .errors import RankWarning, warn
 from .gather.proxies import as_call_of
 from .gather.replay import plain_class
+from .layout.partition import Partition
 from .optimizer import ShardedOptimizer
 from .plan import options as declared
 from .plan.memory import Costs, costs, machine_memory, size_text
@@ -28,6 +32,7 @@ from .simulate.estimate import Estimate, Peak
 from .startup import FOR_RUNNING
 from .state import progress
 from .state.loading import fetch
+from .state.scratch import locked
 from .state.speed import measure_disk
 
 __all__ = [
@@ -36,6 +41,7 @@ __all__ = [
     "Costs",
     "Estimate",
     "Handle",
+    "Partition",
     "Peak",
     "RankWarning",
     "as_call_of",
@@ -44,6 +50,8 @@ __all__ = [
     "die_soon",
     "drop_buffer",
     "files",
+    "link_rate",
+    "locked",
     "machine_memory",
     "measure_disk",
     "paced",
@@ -56,6 +64,7 @@ __all__ = [
     "tracing",
     "warn",
     "with_vjp",
+    "write_lazy",
 ]
 
 
@@ -80,6 +89,13 @@ class Handle:
 
     def has_dropout(self) -> bool:
         return any(map(drops_out, self._sharding.model.modules()))
+
+    def has_statistics(self) -> bool:
+        return any(isinstance(module, BatchNorm) for module in self._sharding.model.modules())
+
+    def count_only(self, share: float) -> None:
+        """Only this share of this rank's micro-batches counts in an update. The rest gave zeros."""
+        self._sharding.status.state["counted"] = mx.array(float(share))
 
     def file_sizes(self) -> tuple[int, int]:
         """The bytes of a weights file, and of a checkpoint."""

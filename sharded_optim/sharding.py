@@ -352,7 +352,7 @@ class Sharding:
     def _plan_again(self) -> Plan:
         params = [replace(param, dtype=param.read().dtype) for param in self.plan.params]
         options: Any = self._options | {"stage": self.plan.stage}
-        return fit(params, self.optimizer, self.plan.partition, options, self.plan.budget)
+        return fit(params, self.optimizer, self.plan.partition, options, self.plan.budgets)
 
     def _move_to(self, plan: Plan) -> None:
         """Follow a cast. Moments carry over, as do the masters of weights that were not cast."""

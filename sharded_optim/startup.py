@@ -10,6 +10,7 @@ from .distributed import selftest
 from .distributed.backends import Group
 from .distributed.cluster import Cluster
 from .errors import warn
+from .layout.partition import Partition
 from .layout.units import survey
 from .plan.buckets import LEAN_MOMENTS, Plan, check_trains
 from .plan.facts import facts_of
@@ -21,14 +22,22 @@ from .state.disk import Disk
 
 Model = TypeVar("Model", bound=Module)
 _WRAPPING = "wrapping the optimizer"
-FOR_RUNNING = ("offload", "offload_dir", "memory_budget", "compute_dtype", "units", "timeout")
+FOR_RUNNING = (
+    "offload",
+    "offload_dir",
+    "memory_budget",
+    "compute_dtype",
+    "units",
+    "timeout",
+    "shares",
+)
 
 
 def shard(model: Model, *, group: Group | None = None, **given: Unpack[Options]) -> Model:
     """All ranks: freeze a model that is only run, spread it over the ranks, and return it.
 
     With `offload="frozen"` each rank reads it from its own disk instead. The other keywords are
-    `offload_dir`, `memory_budget`, `compute_dtype`, `units` and `timeout`.
+    `offload_dir`, `memory_budget`, `compute_dtype`, `units`, `shares` and `timeout`.
     """
     for name in given.keys() - FOR_RUNNING:
         raise TypeError(f"shard got the keyword {name!r}, and takes only {', '.join(FOR_RUNNING)}.")
@@ -54,21 +63,22 @@ def start(
         params = survey(model, options["units"])
         if trains:
             check_trains(params)
+        cluster.comm.share_out(Partition.of(cluster.size, options["shares"]))
         facts = facts_of(options, params, optimizer)
     cluster.agree(_WRAPPING, facts)
-    # Shards are equal, so the smallest machine is the bound.
-    budget = min(cluster.share(_WRAPPING, int(options["memory_budget"] or machine_memory())))
+    budgets = cluster.share(_WRAPPING, int(options["memory_budget"] or machine_memory()))
     comm = cluster.comm
     comm.may_overlap |= options["offload"] != "none"
     comm.may_overlap &= len(set(cluster.share(_WRAPPING, comm.overlaps))) == 1
     with cluster.together(_WRAPPING):
-        plan = fit(params, optimizer, comm.partition, options, budget)
+        plan = fit(params, optimizer, comm.partition, options, budgets)
         disk = Disk(plan, cluster, options["offload_dir"]) if plan.offloads else None
         sharding = Sharding(optimizer, model, plan, cluster, options, disk)
     cluster.agree(_WRAPPING, _treatments(plan, optimizer))
     if cluster.size > 1:
-        comm.transport.check_values(lambda: _test_link(cluster, plan))
-    _remark(plan, cluster.rank, budget if options["stage"] == "auto" else None)
+        comm.transport.check_values(lambda: selftest.check_collectives(cluster))
+        selftest.warn_about_metal(cluster.rank)
+    _remark(plan, cluster.rank, options["stage"] == "auto")
     if options["offload"] == "frozen" and not plan.offloads:
         warn("offload='frozen' has no effect, since no matrix is frozen. Did you mean 'all'?")
     sharding.start()
@@ -95,16 +105,7 @@ def _treatments(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
     }
 
 
-def _test_link(cluster: Cluster, plan: Plan) -> None:
-    selftest.check_collectives(cluster)
-    sizes = {
-        unit or "the root": sum(b.gathered_bytes for b in buckets if b.rule or b.has_master)
-        for unit, buckets in plan.units.items()
-    }
-    selftest.warn_about_metal(cluster, *max(sizes.items(), key=lambda item: item[1]))
-
-
-def _remark(plan: Plan, rank: int, budget: int | None) -> None:
+def _remark(plan: Plan, rank: int, chosen: bool) -> None:
     if plan.float16 and plan.stage == 1:
         warn(
             "Stage 1 cannot scale the loss of a float16 model, so small gradients will underflow. "
@@ -116,8 +117,10 @@ def _remark(plan: Plan, rank: int, budget: int | None) -> None:
             f"lean_state shrinks the moments of Adam, AdamW, Lion and SGD only. {name} keeps exact "
             "moments, with 24-bit masters."
         )
-    if budget is not None and rank == 0:
+    if chosen and rank == 0:
+        even = plan.partition.even
+        where, budget = ("each rank", min(plan.budgets)) if even else ("rank 0", plan.budgets[0])
         print(
             f"sharded-optim: stage {plan.stage} is the first that fits in {size_text(budget)}. It "
-            f"takes {size_text(footprint(plan).total)} on each rank, before activations."
+            f"takes {size_text(footprint(plan).total)} on {where}, before activations."
         )

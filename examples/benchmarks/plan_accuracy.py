@@ -28,6 +28,9 @@ DENSE = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 10}
 DENSE |= {"num_attention_heads": 6, "num_key_value_heads": 2, "vocab_size": 4096}
 MOE = DENSE | {"model_type": "mixtral", "intermediate_size": 384, "num_hidden_layers": 6}
 MOE |= {"num_local_experts": 6, "num_experts_per_tok": 2, "tie_word_embeddings": False}
+HYBRID = DENSE | {"model_type": "qwen3_5", "num_hidden_layers": 4, "head_dim": 64}
+HYBRID |= {"linear_num_value_heads": 4, "linear_num_key_heads": 2, "full_attention_interval": 4}
+HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 MODELS = {"dense": DENSE, "MoE": MOE, "deep": DENSE | {"num_hidden_layers": 24}}
 
 

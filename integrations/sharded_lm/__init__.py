@@ -1,4 +1,4 @@
-"""sharded-optim for mlx-lm: `train` and `loss`, and the `lora` and `plan` commands."""
+"""sharded-optim for mlx-lm: `train` and `loss`, and the `lora`, `plan` and `fuse` commands."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any

@@ -1,5 +1,7 @@
 """The command `sharded_lm.lora`: `mlx_lm.lora` with a sharded optimizer."""
 
+import contextlib
+import logging
 import os
 import sys
 import warnings
@@ -7,22 +9,35 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from sharded_lm.inputs import options
-from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.errors import InputError, error_lines
 from sharded_lm.training.job import READING, Job
 from sharded_optim import ClusterError
 from sharded_optim.integration import Cluster, RankWarning, die_soon
 
 
-def run(argv: Sequence[str] | None = None) -> None:
-    """The command, raising its errors."""
+def run(argv: Sequence[str] | None = None, quiet: bool = False) -> None:
+    """The command, raising its errors. With `quiet`, only rank 0's process prints."""
     try:
-        args = options.parse(argv)
+        args, given, findings = options.read(argv)
     except InputError as error:
         Cluster(None, options.DEFAULTS["timeout"]).meet(READING, error=error)
         raise
-    Job(args, Cluster(None, args.timeout)).run()
+    cluster = Cluster(None, args.timeout)
+    with contextlib.ExitStack() as held:
+        if cluster.rank and quiet:
+            _silence(held)
+        Job(args, given, findings, cluster, held).run()
+
+
+def _silence(held: contextlib.ExitStack) -> None:
+    """Rank 0 prints what the libraries would print here."""
+    held.enter_context(contextlib.redirect_stdout(held.enter_context(open(os.devnull, "w"))))  # noqa: SIM115
+    disable_progress_bars()
+    logging.getLogger("transformers").setLevel(logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,11 +45,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            run(argv)
+            run(argv, quiet=True)
     except (ValueError, OSError, ClusterError) as error:
         if os.environ.get("SHARDED_OPTIM_TRACEBACK"):
             raise
-        print(f"sharded_lm.lora: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(error_lines("sharded_lm.lora", error), file=sys.stderr)
         if argv is None:
             die_soon()
         raise SystemExit(1) from None

@@ -6,6 +6,7 @@ The `safetensors` package and MLX both need every tensor in memory at once.
 import contextlib
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,6 +114,12 @@ def write(cluster: Cluster, paths: Sequence[Path], entries: Sequence[Entry], wha
                 finally:
                     partial_of(path).unlink(missing_ok=True)
     return digest.hexdigest()
+
+
+def write_lazy(path: Path, arrays: dict[str, mx.array]) -> None:
+    """On a single rank: evaluate, write and free one array at a time. `arrays` is emptied."""
+    entries = [computed(name, arrays.pop(name)) for name in list(arrays)]
+    write(Cluster(None, math.inf), [path], entries, "saving the weights")
 
 
 def _gathered(cluster: Cluster, entries: Sequence[Entry]) -> Iterator[list[mx.array]]:

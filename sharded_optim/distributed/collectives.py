@@ -25,6 +25,16 @@ class Collectives:
         # has transfers only if it reads from disk.
         self.may_overlap = self.size > 1
 
+    def share_out(self, partition: Partition) -> None:
+        """Uneven shards go round the ring, because MLX's own collectives need equal parts."""
+        if not partition.even and not self.backend.send:
+            raise ValueError(
+                f"Unequal shares need send and recv, which the {self.backend.name} backend lacks. "
+                "Use ring, or leave shares unset."
+            )
+        self.partition = partition
+        self.scatter = self.scatter if partition.even else "ring"
+
     @property
     def overlaps(self) -> bool:
         """Whether communication has a stream of its own, as it does on a Mac."""
@@ -53,13 +63,15 @@ class Collectives:
         """The whole piece of which this is a shard, cast to `dtype` before it travels."""
         return self.hand_over([self.start_gather(shard.astype(dtype or shard.dtype), label)])[0]
 
-    def start_gather(self, shard: mx.array, label: str) -> mx.array:
-        """`gather`, for the caller to hand over."""
+    def start_gather(self, shard: mx.array, label: str, equal: bool = False) -> mx.array:
+        """`gather`, for the caller to hand over. With `equal`, the shares do not apply."""
         if self.size == 1:
             return self.start_reads([shard])[0] if self.may_overlap else self.chain.enter(shard)
-        self.chain.note("gather", label, shard.size, shard.dtype)
+        size = shard.size * self.size if equal else self.partition.piece_size(shard.size, self.rank)
+        self.chain.note("gather", label, size, shard.dtype)
+        gather = self._all_gather if equal or self.partition.even else self._gather_around_ring
         with mx.stream(self.stream):
-            return self.chain.leave(self._all_gather(self.chain.enter(shard)))
+            return self.chain.leave(gather(self.chain.enter(shard)))
 
     def start_reads(self, loads: Arrays) -> list[mx.array]:
         """Lazy reads of this rank's disk, which take their turn as transfers do."""
@@ -70,7 +82,9 @@ class Collectives:
 
     def table(self, report: mx.array, label: str) -> mx.array:
         """Every rank's `report`, a row each."""
-        return self.gather(report, label).reshape(self.size, -1)
+        return self.hand_over([self.start_gather(report, label, equal=True)])[0].reshape(
+            self.size, -1
+        )
 
     def reduce_scatter(self, flat: mx.array, label: str) -> mx.array:
         """This rank's shard of the sum of `flat` over the ranks."""
@@ -90,7 +104,7 @@ class Collectives:
                 swapped = self._all_gather(shard_of(flat, 1 - rank))
                 terms = [shard_of(swapped, 1 - rank), shard_of(flat, rank)]
             elif self.scatter == "ring":
-                terms = self._around_ring(flat)
+                terms = self._sum_around_ring(flat)
             else:
                 terms = [mx.contiguous(shard_of(self.transport.collective("all_sum", flat), rank))]
             if not self.overlaps:  # Added on the chain, so that `flat` is freed before the next.
@@ -115,23 +129,34 @@ class Collectives:
             return self._all_gather(flat.view(mx.uint8)).view(flat.dtype)
         return self.transport.collective("all_gather", flat)
 
-    def _around_ring(self, flat: mx.array) -> list[mx.array]:
+    def _gather_around_ring(self, shard: mx.array) -> mx.array:
+        size, parts = self.partition.piece_size(shard.size, self.rank), {self.rank: shard}
+        for hop in range(1, self.size):
+            owner = (self.rank - hop) % self.size
+            parts[owner] = shard = self._hop(shard, len(self.partition.span(size, owner)))
+        return mx.concatenate([parts[rank] for rank in range(self.size)])
+
+    def _sum_around_ring(self, flat: mx.array) -> list[mx.array]:
         """Each shard's partial sum travels once round the ring, and ends on its own rank."""
-        left, right = (self.rank - 1) % self.size, (self.rank + 1) % self.size
-        partial = self.partition.shard(flat, left)
-        for hop in range(self.size - 1):
-            mine = self.partition.shard(flat, (left - hop - 1) % self.size)
-            # A send blocks until it is received, so even ranks send first and odd ones second.
-            if self.rank % 2:
-                received = self._receive(mine, left, after=partial)
-                sent = self.transport.send(depends([partial], [received])[0], right)
-                (received,) = depends([received], [sent])
-            else:
-                received = self._receive(mine, left, after=self.transport.send(partial, right))
+        partial = self.partition.shard(flat, (self.rank - 1) % self.size)
+        for hop in range(1, self.size):
+            mine = self.partition.shard(flat, (self.rank - 1 - hop) % self.size)
+            received = self._hop(partial, mine.size)
             partial = received + mine
         return [received, mine]
 
-    def _receive(self, like: mx.array, source: int, after: mx.array) -> mx.array:
+    def _hop(self, outgoing: mx.array, size: int) -> mx.array:
+        """Send to the right, and receive `size` elements from the left."""
+        right = (self.rank + 1) % self.size
+        # A send blocks until it is received, so even ranks send first and odd ones second.
+        if not self.rank % 2:
+            return self._receive(size, after=self.transport.send(outgoing, right))
+        received = self._receive(size, after=outgoing)
+        sent = self.transport.send(depends([outgoing], [received])[0], right)
+        return depends([received], [sent])[0]
+
+    def _receive(self, size: int, after: mx.array) -> mx.array:
         # `recv` has no inputs. It runs after `after` only because of how MLX walks a graph, which
         # the self-test proves before training.
-        return depends([self.transport.recv(like.shape, like.dtype, source)], [after])[0]
+        received = self.transport.recv((size,), after.dtype, (self.rank - 1) % self.size)
+        return depends([received], [after])[0]

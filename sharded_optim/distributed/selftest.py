@@ -9,9 +9,7 @@ import numpy as np
 from ..errors import ClusterError, RankWarning, warn
 from .cluster import Cluster
 
-# Metal kills a process whose GPU waits about five seconds.
-RISKY_SECONDS = 3.0
-_PROBE_BYTES = 2**20
+_RATE_BYTES = 2**22
 # Equal lengths make a swap of two messages show in their values, and not as a hang. The long
 # one makes the ring backend split a message over its sockets.
 _LENGTHS = (5, 5, 140_003, 5)
@@ -37,32 +35,31 @@ def check_collectives(cluster: Cluster) -> None:
         )
 
 
-def _values(rank: int, part: int, message: int, length: int, dtype: mx.Dtype) -> np.ndarray:
+def _values(rank: int, message: int, length: int, dtype: mx.Dtype) -> np.ndarray:
     """Whole numbers that depend on rank, message and position, and sum exactly."""
     limit = 4 if dtype.size == 2 else 2**16
-    generator = np.random.default_rng([rank, part, message])
-    return generator.integers(limit, size=length).astype(np.float32)
+    return np.random.default_rng([rank, message]).integers(limit, size=length).astype(np.float32)
 
 
 def _first_wrong(cluster: Cluster) -> str | None:
     comm, rank, size = cluster.comm, cluster.rank, cluster.size
     cluster.meet("the self-test")
     cases = [(length, mx.float32) for length in _LENGTHS] + [(64, mx.bfloat16), (64, mx.float16)]
-    checks = []
-    for message, (length, dtype) in enumerate(cases):
-        parts = [_values(rank, part, message, length, dtype) for part in range(size)]
-        mine = mx.array(np.concatenate(parts)).astype(dtype)
-        firsts = np.concatenate([_values(r, 0, message, length, dtype) for r in range(size)])
-        total = np.sum([_values(r, rank, message, length, dtype) for r in range(size)], axis=0)
-        checks += [
-            ("all_gather", comm.gather(mine[:length], "test"), firsts),
-            ("reduce-scatter", comm.reduce_scatter(mine, "test"), total),
-        ]
-    # The trainer averages with all_sum, whichever reduce-scatter we use.
-    fast, comm.scatter = comm.scatter, "all_sum"
-    rows = np.stack([_values(r, 0, len(cases), 37 * size, mx.float32) for r in range(size)])
-    total = rows.sum(axis=0).reshape(size, -1)[rank]
-    checks.append(("all_sum", comm.reduce_scatter(mx.array(rows[rank]), "test"), total))
+    checks, fast = [], comm.scatter
+    for message, (length, dtype) in enumerate([*cases, (37, mx.float32)]):
+        length = comm.partition.padded(length * size)
+        rows = np.stack([_values(r, message, length, dtype) for r in range(size)])
+        spans = [comm.partition.span(length, r) for r in range(size)]
+        mine, total = mx.array(rows[rank]).astype(dtype), rows.sum(axis=0)[spans[rank]]
+        if message < len(cases):
+            whole = np.concatenate([row[span] for row, span in zip(rows, spans)])
+            checks.append(
+                ("all_gather", comm.gather(comm.partition.shard(mine, rank), "test"), whole)
+            )
+        else:  # The trainer averages with all_sum, whichever reduce-scatter we use.
+            comm.scatter = "all_sum"
+        name = "reduce-scatter" if message < len(cases) else "all_sum"
+        checks.append((name, comm.reduce_scatter(mine, "test"), total))
     comm.scatter = fast
     # Ranks ask for the results in different orders. Only the chain keeps them in step.
     comm.chain.evaluate([got for _, got, _ in checks][:: -1 if rank % 2 else 1])
@@ -86,20 +83,15 @@ def measure_link(cluster: Cluster, nbytes: int, repeats: int = 3) -> float:
     return float(max(cluster.share("measuring the link", min(times))))
 
 
-def warn_about_metal(cluster: Cluster, name: str, nbytes: int) -> None:
-    """Warn of what gets a process killed on Metal. `name` is the largest unit, of `nbytes`."""
+def link_rate(cluster: Cluster) -> float:
+    """The bytes a second that a gather brings into each rank."""
+    return (cluster.size - 1) * _RATE_BYTES / measure_link(cluster, _RATE_BYTES)
+
+
+def warn_about_metal(rank: int) -> None:
     if os.environ.get("MLX_METAL_FAST_SYNCH", "0") not in ("", "0"):
         warn(
-            f"MLX_METAL_FAST_SYNCH is set on rank {cluster.rank}. It makes the GPU spin on "
-            "transfers and can deadlock: unset it for training.",
+            f"MLX_METAL_FAST_SYNCH is set on rank {rank}. It makes the GPU spin on transfers and "
+            "can deadlock: unset it for training.",
             RankWarning,
-        )
-    if nbytes < 8 * _PROBE_BYTES:
-        return
-    seconds = measure_link(cluster, _PROBE_BYTES) * nbytes / (cluster.size * _PROBE_BYTES)
-    if seconds > RISKY_SECONDS and cluster.rank == 0:
-        warn(
-            f"On this link, gathering {name} ({nbytes / 1e6:.0f} MB) takes about {seconds:.1f} s, "
-            "and Metal kills a process whose GPU waits about five. Use a faster link, smaller "
-            "`units`, or a stage that keeps this unit resident."
         )

@@ -1,7 +1,7 @@
 """The stages, as policy: which parameters get proxies, and in which dtypes they are held."""
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -162,7 +162,7 @@ class Plan:
     partition: Partition
     params: list[Param]
     buckets: list[Bucket]
-    budget: int = 0  # The bytes that it was fitted into.
+    budgets: Sequence[int] = ()  # By rank: the bytes that it was fitted into.
     units: dict[str, list[Bucket]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -227,7 +227,8 @@ def make_plan(
         layout, residence = Layout(members, partition), residence if proxied else Residence.RESIDENT
         buckets.append(Bucket(unit, members, layout, rule, residence, master, compute, reduce))
         buckets[-1].offloaded = offloaded
-    shards = sum(b.layout.shard_size(0) for b in buckets if b.rule and b.proxied)
+    sharded = [bucket.layout for bucket in buckets if bucket.rule and bucket.proxied]
+    shards = min(sum(layout.shard_size(r) for layout in sharded) for r in partition.distinct())
     for bucket in buckets:
         bucket.lean = options["lean_state"]
         affordable = bucket.layout.size <= _DEFERRED_SHARE * shards

@@ -28,6 +28,8 @@ def facts_of(options: Options, params: list[Param], optimizer: Optimizer) -> dic
     for name, value in options.items():
         if name == "memory_budget":
             facts[f"whether {name} is set"] = value is not None
+        elif name == "shares":
+            facts[name] = value and _plain(value)
         # What `units` chose is compared, with each parameter.
         elif name != "units" and not OPTIONS[name].per_rank:
             facts["the stage" if name == "stage" else name] = as_text(value)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
 import mlx.core as mx
@@ -56,13 +57,18 @@ class Costs:
     bytes_sent: int
     kept_units: int = 0
     disk: DiskUse = DiskUse()
+    # The part of `held` that follows the rank's share.
+    shards: int = 0
 
 
-def costs(plan: Plan, accumulation: int, sharded: bool = True) -> Costs:
+def costs(plan: Plan, accumulation: int, sharded: bool = True, rank: int = 0) -> Costs:
     if sharded:
         kept = kept_units(plan) if plan.stage == 3 else 0
-        held, sent = footprint(plan, accumulation), bytes_sent(plan, accumulation)
-        return Costs(held, sent, kept, disk_use(plan, accumulation))
+        held, sent = footprint(plan, accumulation, rank), bytes_sent(plan, accumulation, rank)
+        shards = sum(
+            sum(_shards(b, plan, accumulation, rank)) for b in plan.buckets if not b.on_disk
+        )
+        return Costs(held, sent, kept, disk_use(plan, accumulation, rank), shards)
     held, ranks = _stock_footprint(plan), plan.partition.ranks
     return Costs(held, 2 * held.gradients * (ranks - 1) // ranks)
 
@@ -123,6 +129,12 @@ def _stock_footprint(plan: Plan) -> Footprint:
     return Footprint(weights, 0, moments, gradients, 0)
 
 
+def saved_bytes(plan: Plan) -> tuple[int, int]:
+    """Of a weights file, and of a checkpoint."""
+    state = ((b.layout.size + _moment_elements(b)) * b.master_dtype.size for b in plan.trainable)
+    return sum(param.nbytes for param in plan.params if param.trainable), sum(state)
+
+
 def _moment_elements(bucket: Bucket) -> int:
     return sum(layout.size for layout in bucket.moments(Partition(1)).values())
 
@@ -143,25 +155,28 @@ def _visits(plan: Plan) -> dict[str, tuple[int, int]]:
     return visits
 
 
-def bytes_sent(plan: Plan, accumulation: int = 1) -> int:
+def bytes_sent(plan: Plan, accumulation: int = 1, rank: int = 0) -> int:
     """What one rank sends for one update."""
-    total, visits = 0, _visits(plan)
-    has_proxies = any(bucket.proxied for bucket in plan.buckets)
+    gathered = scattered = summed = 0
+    visits, has_proxies = _visits(plan), any(bucket.proxied for bucket in plan.buckets)
     for bucket in plan.buckets:
         size, rule, (gathers, scatters) = bucket.layout.size, bucket.rule, visits[bucket.unit]
-        if not bucket.proxied:
-            # The trainer's all_sum, and the gather of the new weights.
-            total += 3 * size * bucket.dtype.size if rule else 0
-            total += size * bucket.reduce_dtype.size if rule and has_proxies else 0
-        elif bucket.kept or bucket.streamed:
-            total += bucket.gathered_bytes if rule else 0
+        if not bucket.transient or bucket.streamed:
+            gathered += bucket.gathered_bytes if rule else 0
         else:
-            total += gathers * accumulation * bucket.gathered_bytes
+            gathered += gathers * accumulation * bucket.gathered_bytes
         if rule and bucket.proxied:
-            total += scatters * accumulation * size * bucket.reduce_dtype.size
+            scattered += scatters * accumulation * size * bucket.reduce_dtype.size
+        elif rule:
+            summed += 2 * size * bucket.dtype.size  # By the trainer's all_sum.
+            scattered += size * bucket.reduce_dtype.size * has_proxies
         if rule and rule.needs != "elements":
-            total += (3 * size + 2 * _moment_elements(bucket)) * bucket.master_dtype.size
-    return total - len(plan.partition.span(total, 0))
+            gathered += (2 * size + _moment_elements(bucket)) * bucket.master_dtype.size
+            scattered += (size + _moment_elements(bucket)) * bucket.master_dtype.size
+    # A gather passes on every shard but the next rank's, and a reduce-scatter all but its own.
+    span, ranks = plan.partition.span, plan.partition.ranks
+    spared = len(span(gathered, (rank + 1) % ranks)) + len(span(scattered, rank)) + summed // ranks
+    return gathered + scattered + summed - spared
 
 
 def machine_memory() -> int:
@@ -172,48 +187,61 @@ def machine_memory() -> int:
 
 
 def same_arithmetic(params: list[Param], options: Options) -> list[int]:
-    """The stages that give the same results: stage 1 has no compute dtype and no loss scaling."""
+    """The stages that give the same results: stage 1 has no dtypes to choose or loss scaling."""
     if options["offload"] != "none":
         return [3]
-    plain = options["compute_dtype"] is None and all(param.dtype != mx.float16 for param in params)
+    plain = options["compute_dtype"] is None and options["reduce_dtype"] is None
+    plain &= all(param.dtype != mx.float16 for param in params)
     return [1, 2, 3] if plain else [2, 3]
 
 
 def fit(
-    params: list[Param], optimizer: Optimizer, partition: Partition, options: Options, budget: int
+    params: list[Param],
+    optimizer: Optimizer,
+    partition: Partition,
+    options: Options,
+    budgets: Sequence[int],
 ) -> Plan:
-    """The first allowed stage that fits. At stage 3, units are kept while there is room."""
+    """The first allowed stage that fits every rank. At stage 3, units are kept if there is room."""
     given = options["stage"]
+    limits = [min(budgets)] if partition.even else budgets
     for stage in same_arithmetic(params, options) if given == "auto" else [given]:
         plan = make_plan(params, optimizer, int(stage), partition, options)
-        plan.budget, needed = budget, footprint(plan).total
+        plan.budgets = budgets
+        needs = [footprint(plan, rank=rank).total for rank in partition.distinct()]
+        tightest = max(partition.distinct(), key=lambda rank: needs[rank] / max(1, limits[rank]))
+        needed, budget = needs[tightest], limits[tightest]
         # With no budget, refuse only what exceeds the machine before any activations.
         if given != "auto" and not options["memory_budget"] and needed <= budget:
             return plan
-        if (spare := int(budget * _SHARE_OF_BUDGET) - needed) >= 0:
-            keep_units(plan, spare)
+        spares = [int(limit * _SHARE_OF_BUDGET) - need for limit, need in zip(limits, needs)]
+        if min(spares) >= 0:
+            keep_units(plan, spares)
             return plan
+    where = f"each of {partition.ranks} ranks" if partition.even else f"rank {tightest}"
     raise ValueError(
-        f"Training needs {size_text(needed)} on each of {partition.ranks} ranks at stage {stage}, "
+        f"Training needs {size_text(needed)} on {where} at stage {stage}, "
         f"and {size_text(needed / _SHARE_OF_BUDGET)} with room for activations, but the budget is "
-        f"{size_text(budget)}. Add machines, train fewer parameters, or set lean_state, offload or "
-        "master_dtype='model'."
+        f"{size_text(budget)}. Add machines, train fewer parameters, or set lean_state, offload, "
+        "shares or master_dtype='model'."
     )
 
 
-def keep_units(plan: Plan, spare: int) -> int:
-    """Keep gathered what fits in `spare` bytes, and return the bytes that this takes."""
-    taken, visits = 0, _visits(plan)
+def keep_units(plan: Plan, spares: Sequence[int]) -> list[int]:
+    """Keep gathered what fits in every rank's spare bytes, and return what this takes of them."""
+    taken, visits = [0] * len(spares), _visits(plan)
     # First the buckets that save the most gathers: a trained one is still gathered each update.
     for bucket in sorted(plan.buckets, key=lambda b: bool(b.rule) - visits[b.unit][0]):
         if not bucket.transient:
             continue
-        kept = replace(bucket, residence=Residence.KEPT)
         # What is kept as it is needs no shard any more.
-        freed = _shards(bucket, plan)[0] if kept.kept_as_is else 0
-        if taken + bucket.gathered_bytes - freed <= spare:
-            bucket.residence = Residence.KEPT
-            taken += bucket.gathered_bytes - freed
+        frees = replace(bucket, residence=Residence.KEPT).kept_as_is
+        after = [
+            own + bucket.gathered_bytes - (_shards(bucket, plan, rank=rank)[0] if frees else 0)
+            for rank, own in enumerate(taken)
+        ]
+        if all(own <= spare for own, spare in zip(after, spares)):
+            bucket.residence, taken = Residence.KEPT, after
     return taken
 
 

@@ -5,9 +5,10 @@ commands' flag and YAML key, and the rows in the manual, are made from it too.
 """
 
 import enum
+import math
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, TypedDict
@@ -31,6 +32,7 @@ class Values(enum.Enum):
     PATTERN = "patterns of dotted names"
     SWITCH = "true or false"
     PATH = "a folder's path"
+    SHARES = "a number above 0 for each rank"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Option:
             return any(isinstance(choice, kind) and choice == value for choice in self.values)
         if self.values is Values.PATH:
             return isinstance(value, str | os.PathLike)
+        if self.values is Values.SHARES:
+            numbers = list(value) if isinstance(value, list | tuple) else [None]
+            return all(isinstance(n, Real) and 0 < float(n) < math.inf for n in numbers)
         if self.values is Values.COUNT:
             return isinstance(value, Integral) and int(value) >= 0
         return isinstance(value, Real) and float(value) > 0
@@ -103,6 +108,10 @@ class Options(TypedDict, total=False):
     offload_dir: Annotated[
         str | os.PathLike[str] | None,
         Option(None, Values.PATH, "Where offloaded state goes, if not the temporary folder", True),
+    ]
+    shares: Annotated[
+        Sequence[float] | None,
+        Option(None, Values.SHARES, "Each rank's part of the shards, if they are not to be equal"),
     ]
 
 

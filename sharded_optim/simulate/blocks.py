@@ -10,6 +10,7 @@ from mlx.nn import Module
 
 from ..layout.units import walk
 from ..plan.buckets import Plan
+from .loops import Loops
 
 # MLX works on several pieces at once, so enough of them must run to fill its queue.
 _FEWEST_PIECES = 12
@@ -31,9 +32,12 @@ class Sample:
 
 
 class Blocks:
-    """Changes `model` for good. Its blocks get classes of their own, for the trainer to patch."""
+    """Changes `model` for good. Its blocks get classes of their own, for the trainer to patch.
 
-    def __init__(self, model: Any, plan: Plan, tokens: mx.array, skip: bool) -> None:
+    Without `skip` all of it runs as it is. With `few`, blocks are skipped only if they loop.
+    """
+
+    def __init__(self, model: Any, plan: Plan, tokens: mx.array, skip: bool, few: bool) -> None:
         self._calls: dict[int, list[Any]] | None = {}
         self.samples: list[Sample] = []
         self._tags: dict[int, tuple[mx.array, mx.array]] = {}
@@ -42,7 +46,11 @@ class Blocks:
         subclasses = {base: self._subclass(base) for base in set(map(type, blocks))}
         for block in blocks:
             block.__class__ = subclasses[type(block)]
+        loops = Loops(blocks) if skip else None
         self.vocabulary = model(tokens).shape[-1]
+        # Even folded, a loop is slow to trace.
+        slow = bool(loops and loops.settle())
+        skip &= slow or not few
         calls, self._calls = self._calls, None
         owner = {id(place[1]): id(block) for block in blocks for place in walk(block)}
         owners = {b: {owner.get(id(p.container)) for p in b.params} for b in plan.buckets}
@@ -57,7 +65,8 @@ class Blocks:
         for alike in kinds.values():
             own = (bucket for bucket, found in owners.items() if id(alike[0]) in found)
             pieces = max((len(bucket.layout.pieces) for bucket in own), default=1)
-            skipped = len(alike) - max(_FEWEST_BLOCKS, math.ceil(_FEWEST_PIECES / pieces))
+            wanted = 0 if slow else math.ceil(_FEWEST_PIECES / pieces)
+            skipped = len(alike) - max(_FEWEST_BLOCKS, wanted)
             if skipped <= 0:
                 continue
             self.samples.append(sample := Sample(skipped))

@@ -1,9 +1,8 @@
 """The peak memory of one training step: trace the trainer's own, and play its graph on paper."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,30 +57,34 @@ class Estimate:
         stage, params = int(options["stage"]), survey(model, options["units"])
         self._sharded, self._disk = stage > 0, PaperDisk()
         self._options = options if stage else with_defaults({"master_dtype": "model"})
-        self._plan = make_plan(params, optimizer, stage or 1, Partition(ranks), self._options)
+        partition = Partition.of(ranks, self._options["shares"])
+        self._plan = make_plan(params, optimizer, stage or 1, partition, self._options)
         self.exact_stages = memory.same_arithmetic(params, options)
 
-    def costs(self) -> Costs:
-        return memory.costs(self._plan, self._accumulation, self._sharded)
+    def costs(self, rank: int = 0) -> Costs:
+        return memory.costs(self._plan, self._accumulation, self._sharded, rank)
+
+    def saved_bytes(self) -> tuple[int, int]:
+        return memory.saved_bytes(self._plan)
 
     def streamed(self) -> list[Param]:
         return [
             param for bucket in self._plan.buckets if bucket.streamed for param in bucket.params
         ]
 
-    def keep(self, spare: int) -> tuple[int, int | None]:
-        """Keep units in `spare` bytes. Returns what they take, and the budget that keeps them."""
-        budget = partial(memory.budget_to_keep, memory.footprint(self._plan))
-        kept = memory.keep_units(self._plan, spare)
-        return kept, budget(kept) if kept else None
+    def keep(self, spares: Sequence[int]) -> tuple[list[int], list[int] | None]:
+        """Keep units in each rank's spare bytes. Gives what they take, and budgets for them."""
+        held = [memory.footprint(self._plan, rank=rank) for rank in range(len(spares))]
+        kept = memory.keep_units(self._plan, spares)
+        return kept, [*map(memory.budget_to_keep, held, kept)] if any(kept) else None
 
     def peak(self, compile_step: Compile, batch: Arrays, skip_blocks: bool = True) -> Peak:
-        """The model is of no use afterwards."""
+        """Of rank 0. The model is of no use afterwards."""
         plan, carries = self._plan, self._accumulation > 1
         few = plan.stage < 2 and sum(len(b.layout.pieces) for b in plan.buckets) <= _FEW_PIECES
         self._model.train()
         with rehearse(plan.partition.ranks) as group:
-            blocks = Blocks(self._model, plan, batch[0][:, :-1], skip_blocks and not few)
+            blocks = Blocks(self._model, plan, batch[0][:, :-1], skip_blocks, few)
             step, state = compile_step(self._start(blocks.plan, group))
             carried = (
                 tree_map(mx.zeros_like, self._model.trainable_parameters()) if carries else None
@@ -148,6 +151,7 @@ class Estimate:
             return optimizer
         group.backend = replace(group.backend, sum_scatter=group.size() > _MOST_HOPS)
         cluster, disk = PaperCluster(group, math.inf), self._disk if plan.offloads else None
+        cluster.comm.share_out(plan.partition)
         cluster.comm.may_overlap |= plan.offloads
         self._sharding = sharding = Sharding(optimizer, model, plan, cluster, self._options, disk)
         sharding.start(load=False)

@@ -19,7 +19,7 @@ _OPEN_FILES = (2**16, 10240)
 
 
 @contextlib.contextmanager
-def _locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+def locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
     """The system drops the lock when its process dies."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -53,15 +53,15 @@ class Scratch:
             # Not its parents: a disk that is not mounted must not be stood in for by a folder.
             self._parent.mkdir(exist_ok=True)
             # No run looks for dead folders while another has made its own and not yet locked it.
-            with _locked(self._parent):
+            with locked(self._parent):
                 for other in self._parent.glob(f"{_PREFIX}*"):
                     with (
                         contextlib.suppress(OSError),
-                        _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                        locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB),
                     ):
                         shutil.rmtree(other)
                 self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._parent))
-                held.enter_context(_locked(self.path))
+                held.enter_context(locked(self.path))
             held.callback(shutil.rmtree, self.path, ignore_errors=True)
         if self.fault:
             raise self.fault

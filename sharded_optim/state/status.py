@@ -59,6 +59,8 @@ class Status:
             # A number that depends on this rank's own gradients, and whether all ranks' were equal.
             "fingerprint": mx.array(0.0),
             "identical": mx.array(False),
+            # The share of this rank's micro-batches that count in the next update.
+            "counted": mx.array(1.0),
         }
         self.reported, self._told_identical = 0, False
         # What this rank knows of the cause of a fault, beyond its kind.
@@ -78,7 +80,7 @@ class Status:
         """Stop all updates until `check` has raised."""
         self.state["fault"] = mx.maximum(self.state["fault"], found * mx.array(int(fault)))
 
-    def record(self, norm: mx.array) -> mx.array:
+    def record(self, norm: mx.array, counts: mx.array) -> mx.array:
         """Note an update with this gradient norm, and say whether it is to be applied."""
         state = self.state
         sound, finite = mx.equal(state["fault"], 0), mx.isfinite(norm)
@@ -91,7 +93,7 @@ class Status:
             change = mx.where(skipped, 0.5, mx.where(good == _UPDATES_PER_DOUBLING, 2.0, 1.0))
             state["loss_scale"] = mx.minimum(self.scale * change, _LARGEST_SCALE)
             state["good_in_a_row"] = good % _UPDATES_PER_DOUBLING
-        return sound & finite
+        return sound & finite & counts
 
     def check(self, seen: dict[str, Any] | None = None) -> None:
         """Report skips and raise faults, from the present state or from one `seen` earlier."""

@@ -39,12 +39,13 @@ class Update:
         self.comm.chain.follow(list(gradients.values()))
         gradients = dict(zip(gradients, all_after(list(gradients.values()), self.comm.chain.tail)))
         shards, samples = self._resident_shards(gradients)
-        factors, norm = self._agree(gradients, shards, samples)
+        factors, norm, counted = self._agree(gradients, shards, samples)
         factors = factors / (self.comm.size * self.status.scale)
-        apply = self.status.record(norm)
-        clip = mx.array(1.0)
+        # The trainer's mean was over all micro-batches, and is made one over those that count.
+        clip = 1 / mx.where(counted > 0, counted, 1.0)
+        apply = self.status.record(norm := norm * clip, counted > 0)
         if self.max_grad_norm is not None:
-            clip = mx.minimum(self.max_grad_norm / (norm + 1e-6), 1.0)
+            clip = clip * mx.minimum(self.max_grad_norm / (norm + 1e-6), 1.0)
         true = {
             bucket: [(shard * clip).astype(bucket.master_dtype) for shard in shards[bucket]]
             for bucket in self._resident
@@ -143,8 +144,8 @@ class Update:
 
     def _agree(
         self, gradients: dict[Tensor, mx.array], shards: dict[Bucket, Shards], samples: Shards
-    ) -> tuple[mx.array, mx.array]:
-        """One collective: the trainer's factor for each parameter, the norm, and any fault."""
+    ) -> tuple[mx.array, mx.array, mx.array]:
+        """One collective: the trainer's factors, the norm, the share that counts, and any fault."""
         count = len(self.plan.placeholders)
         factors, norms, mistreated = mx.zeros(0), mx.zeros(0), mx.array(False)
         if count:
@@ -152,10 +153,11 @@ class Update:
             norms, (factors, mistreated) = self.code.norms, self.code.decode(rows)
             mistreated = mistreated | edited | self._mistreated
         squares = [mx.array(0.0), *(squared_norm(s) for held in shards.values() for s in held)]
-        head = mx.stack([mx.stack(squares).sum(), mistreated, self.status.state["fingerprint"]])
+        noted = (self.status.state[key] for key in ("fingerprint", "counted"))
+        head = mx.stack([mx.stack(squares).sum(), mistreated, *noted])
         report = mx.concatenate([head, factors, *(s.astype(mx.float32) for s in samples)])
         reports = self.comm.table(report, "update")
-        resident, by_rank = reports[:, 0].sum(), reports[:, 3 : 3 + count]
+        resident, by_rank = reports[:, 0].sum(), reports[:, 4 : 4 + count]
         factors, prints = by_rank.mean(axis=0), reports[:, 2]
         if self.comm.size > 1:
             same = mx.all(prints == prints[0]) & (prints[0] > 0) & mx.isfinite(prints[0])
@@ -165,10 +167,11 @@ class Update:
             finite = mx.isfinite(resident + mx.square(norms).sum())
             self.status.flag(Fault.TREATMENT, finite & (mx.any(reports[:, 1]) | mx.any(uneven)))
         if samples:
-            values = reports[:, 3 + count :]
+            values = reports[:, 4 + count :]
             apart = mx.abs(values - values[0]) > 1e-3 * mx.abs(values[0]) + 1e-12
             self.status.flag(Fault.NOT_AVERAGED, mx.isfinite(resident) & mx.any(apart))
-        return factors, mx.sqrt(resident + mx.square(factors * norms).sum())
+        counted = mx.where(mx.all(reports[:, 3] == 1), 1.0, reports[:, 3].mean())
+        return factors, mx.sqrt(resident + mx.square(factors * norms).sum()), counted
 
     def _proxied_shards(self, factors: mx.array) -> dict[Bucket, Shards]:
         if not self.plan.placeholders:

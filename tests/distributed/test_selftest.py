@@ -8,7 +8,6 @@ import mlx.core as mx
 import pytest
 
 from sharded_optim import ClusterError
-from sharded_optim.distributed import selftest
 from sharded_optim.distributed.cluster import Cluster
 from sharded_optim.testing import run_ranks
 from tests.distributed.common import Job, failure_of
@@ -117,17 +116,3 @@ def test_fast_synch_is_warned_of(value, count, monkeypatch):
     with recorded() as messages:
         run_ranks(2, lambda group: Job().steps)
     assert sum("MLX_METAL_FAST_SYNCH is set" in message for message in messages) == count
-
-
-@pytest.mark.parametrize(("bytes_per_second", "count"), [(125e6, 1), (2e9, 0)])
-def test_a_link_too_slow_for_the_largest_unit_is_warned_of(bytes_per_second, count, monkeypatch):
-    monkeypatch.setattr(selftest, "measure_link", lambda _, nbytes: nbytes / bytes_per_second)
-
-    def play(group):
-        cluster = Cluster(group, 60)
-        selftest.warn_about_metal(cluster, "embedding", 1_200_000_000)
-
-    with recorded() as messages:
-        run_ranks(2, play)
-    assert len(messages) == count
-    assert all("embedding (1200 MB) takes about 4.8 s" in message for message in messages)

@@ -35,7 +35,7 @@ def flags(model, tmp_path):
     def flags(more="", out="out"):
         places = ["--model", model, "--data", DATA, "--adapter-path", tmp_path / out]
         usual = "--num-layers -1 --iters 3 --batch-size 2 --val-batches 1 --test-batches 1"
-        rate = "--optimizer sgd --learning-rate 0.05"
+        rate = "--optimizer sgd --learning-rate 0.05 --zero-stage 3"
         return [*map(str, places), *f"{usual} {rate} {more}".split()]
 
     return flags
@@ -64,7 +64,8 @@ def saved(folder):
 
 
 def stock_run(argv):
-    given = {k: v for k, v in vars(stock.build_parser().parse_args(argv)).items() if v is not None}
+    theirs = stock.build_parser().parse_known_args(argv)[0]
+    given = {k: v for k, v in vars(theirs).items() if v is not None}
     stock.run(SimpleNamespace(**stock.CONFIG_DEFAULTS | given))
 
 
@@ -267,7 +268,12 @@ def test_only_rank_zero_prints_and_writes(flags, tmp_path):
     argv = flags("--train --test --zero-stage auto --adapter-path out")
     first, second = cluster.succeed(2, [*COMMAND, *argv], tmp_path, env=UNCOMPILED)
     assert second.output == ""
-    for text in ("2 · ring backend", "sends the least", "stock, unsharded", "sent per step"):
+    for text in (
+        "2 · ring backend",
+        "is the fastest that fits",
+        "stock, unsharded",
+        "sent per step",
+    ):
         assert text in first.output
     assert saved(tmp_path / "rank0" / "out")
     assert not [path for path in (tmp_path / "rank1").rglob("*") if path.is_file()]

@@ -76,7 +76,7 @@ def test_predicted_traffic_is_what_the_collectives_carry(stage, kind, tied, monk
     carried = []
 
     def note(self, name, label, size, dtype):
-        carried.append(size * dtype.size * (4 if name == "gather" else 1))
+        carried.append(size * dtype.size)
 
     with rehearse(4):
         model = models.tuned(models.llama(layers=5, width=64, vocab=512, tied=tied), kind)

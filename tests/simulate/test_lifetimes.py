@@ -57,7 +57,8 @@ def test_played_peak_is_the_measured_peak(name):
     assert round(max(0, mx.get_peak_memory() - before) / MB) == megabytes
 
 
-@pytest.mark.parametrize(("queue", "most"), [(lifetimes.CPU, 56), (lifetimes.METAL, 12)])
+# Metal ends a task at 50 Mi elements, not bytes, which is two of these products.
+@pytest.mark.parametrize(("queue", "most"), [(lifetimes.CPU, 56), (lifetimes.METAL, 23)])
 def test_the_queue_bounds_what_is_allocated_ahead(queue, most):
     x = out = mx.zeros((4096, 4096))
     for _ in range(200):

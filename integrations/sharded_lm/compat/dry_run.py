@@ -6,6 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
 from mlx_lm import lora, utils
 from mlx_lm.tuner import trainer
 
@@ -41,6 +43,32 @@ def set_up(folder: Path, tensors: dict[str, mx.array], args: SimpleNamespace) ->
         args = varied(args, adapter_path=scratch, resume_adapter_file=None)
         rebound(lora.train_model, train=keywords.update, **quiet)(args, model, [], [])
     return keywords
+
+
+def tensors_from_config(folder: Path) -> dict[str, mx.array]:
+    """What `mlx_lm.convert` would have put in the model's files. Nothing is evaluated."""
+    config = utils.load_config(folder)
+    if not hasattr(utils, "_get_classes"):
+        raise upstream_changed("utils has no `_get_classes`")
+    model_class, args_class = utils._get_classes(config)
+    model, inner = model_class(args_class.from_dict(config)), config.get("text_config") or {}
+    named = (where.get(key) for where in (config, inner) for key in ("torch_dtype", "dtype"))
+    model.set_dtype(getattr(mx, next(filter(None, named), "bfloat16")))
+    if how := config.get("quantization"):
+
+        def quantizes(path: str, module: Any) -> Any:
+            able = (
+                hasattr(module, "to_quantized") and not module.weight.shape[-1] % how["group_size"]
+            )
+            return how.get(path, able)
+
+        mode = how.get("mode", "affine")
+        nn.quantize(model, how["group_size"], how["bits"], mode=mode, class_predicate=quantizes)
+    elif config.get("quantization_config") or inner.get("quantization_config"):
+        raise ValueError(
+            "The config alone does not say how this model is quantized. Download its weights."
+        )
+    return dict(tree_flatten(model.parameters()))
 
 
 def compiled_step(keywords: dict[str, Any], optimizer: Any) -> tuple[Any, ...]:

@@ -4,14 +4,12 @@ Each chunk's gradients are made in the forward pass, while its logits are there.
 computed twice, and only one chunk's logits exist at any time.
 """
 
-import typing
 import weakref
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.nn import Module
-from mlx_lm.tuner.trainer import default_loss
 
 from sharded_lm.head.proof import why_inseparable
 from sharded_lm.head.twin import Head, Place, backbone_of
@@ -28,7 +26,7 @@ def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, m
     """The mean cross-entropy of the batch's targets, and their number, as `default_loss` gives.
 
     It never holds all the logits. For a model where it cannot prove that this gives the same
-    result, it warns once and holds them.
+    result, it warns once and holds them. A batch with no target has the loss 0, not NaN.
     """
     return loss_by(why_inseparable, model, batch, lengths)
 
@@ -39,19 +37,24 @@ def loss_by(
     backbone = backbone_of(model)
     if backbone is None:
         _decide(model, lambda: "its blocks are not in a module of their own")
-    if backbone is None or _verdicts.get((id(model), model.training)):
-        return typing.cast(tuple[mx.array, mx.array], default_loss(model, batch, lengths))
     inputs, targets = batch[:, :-1], batch[:, 1:]
     places = mx.arange(1, targets.shape[1] + 1)
     mask = (places >= lengths[:, :1]) & (places <= lengths[:, 1:])
     count = mask.sum()
+    divisor = mx.maximum(count, 1)
+
+    def plain(logits: mx.array) -> mx.array:
+        each: mx.array = nn.losses.cross_entropy(logits, targets) * mask
+        return each.astype(mx.float32).sum() / divisor
+
+    if backbone is None or _verdicts.get((id(model), model.training)):
+        return plain(model(inputs)), count
 
     def run() -> mx.array:
         head = Head(model, backbone, inputs)
         if _decide(model, lambda: head.obstacle or prove(head)) or head.obstacle:
-            each: mx.array = nn.losses.cross_entropy(head.logits, targets) * mask
-            return each.astype(mx.float32).sum() / count
-        return _in_chunks(head, [inputs, targets, mask], count, model.training and tracing())
+            return plain(head.logits)
+        return _in_chunks(head, [inputs, targets, mask], divisor, model.training and tracing())
 
     return as_call_of(model, run), count
 

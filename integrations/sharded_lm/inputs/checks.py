@@ -2,9 +2,12 @@
 
 import os
 import re
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.options import DEFAULTS, OPTIONS
+from sharded_optim.integration import Partition
 
 
 def check_train_or_test(args: SimpleNamespace) -> None:
@@ -49,3 +52,46 @@ def check_batch_size(batch_size: int, ranks: int) -> None:
         raise InputError(
             f"batch_size {batch_size} cannot be split evenly over {ranks} ranks; use {sizes}"
         )
+
+
+def rows_by_rank(batch_size: int, ranks: int, shares: Sequence[float] | None) -> list[int]:
+    """Each rank's rows of a batch: as near to its share as can be, and one or more."""
+    if shares is None:
+        check_batch_size(batch_size, ranks)
+        return [batch_size // ranks] * ranks
+    if not OPTIONS["row_shares"].accepts(shares) or len(shares) != ranks:
+        raise InputError(
+            f"row_shares needs a number above 0 for each of {ranks} ranks, not {shares}"
+        )
+    if batch_size < ranks:
+        raise InputError(f"batch_size {batch_size} leaves some of {ranks} ranks no row; raise it")
+    wanted = [batch_size * share / sum(shares) for share in shares]
+    rows = [max(1, int(count)) for count in wanted]
+    while lack := batch_size - sum(rows):
+        step = 1 if lack > 0 else -1
+        able = (rank for rank in range(ranks) if rows[rank] + step > 0)
+        rows[max(able, key=lambda rank: step * (wanted[rank] - rows[rank]))] += step
+    return rows
+
+
+def check_updates(args: SimpleNamespace) -> None:
+    if args.train and not args.epochs and 0 < args.iters < args.grad_accumulation_steps:
+        raise InputError(
+            f"iters counts micro-batches, so {args.iters} of them make no update with "
+            f"grad_accumulation_steps {args.grad_accumulation_steps}; raise iters"
+        )
+
+
+def check_stage_zero(args: SimpleNamespace) -> None:
+    """These options are off by default, so whoever sets one expects an effect."""
+    for name, option in OPTIONS.items() if args.zero_stage == 0 else ():
+        ignored = DEFAULTS[name] in (None, False, "none") and name != "epochs"
+        if ignored and not option.per_rank and getattr(args, name) != DEFAULTS[name]:
+            raise InputError(f"{name} needs zero_stage 1, 2 or 3; stage 0 is stock mlx-lm")
+
+
+def check_shares(shares: Sequence[float] | None, ranks: int) -> None:
+    try:
+        Partition.of(ranks, shares)
+    except ValueError as error:
+        raise InputError(str(error)) from None

@@ -1,10 +1,12 @@
 """Reads a YAML file into untyped `Value`s that remember their lines."""
 
+from functools import partial
 from pathlib import Path
 
 import yaml
 
 from sharded_lm.inputs.errors import InputError, quote
+from sharded_lm.inputs.findings import Findings
 from sharded_lm.inputs.text_file import read_lines
 from sharded_lm.inputs.values import Value
 
@@ -19,7 +21,7 @@ _PLAIN_TAGS = {
 }
 
 
-def read_config(path: Path) -> Value:
+def read_config(path: Path, findings: Findings) -> Value:
     """The file's one document. An empty file is an empty section."""
     lines = read_lines(path, max_bytes=MAX_BYTES, max_line=MAX_BYTES)
     # Text copied from a web page has no-break spaces, which YAML takes for letters.
@@ -45,8 +47,8 @@ def read_config(path: Path) -> Value:
             f"{path}:{_line(documents[1])}: a second YAML document; remove the '---' above it"
         )
     if not documents:
-        return Value({}, str(path))
-    return _Expander(path).expand(documents[0], "", _line(documents[0]), 0)
+        return Value({}, str(path), findings=findings)
+    return _Expander(path, findings).expand(documents[0], "", _line(documents[0]), 0)
 
 
 def _line(item: yaml.Node | yaml.Event) -> int:
@@ -98,8 +100,8 @@ def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> InputError:
 class _Expander:
     """Copies PyYAML's node graph into a tree, following aliases and `<<` merges."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, findings: Findings) -> None:
+        self.path, self.findings = path, findings
         self.count = 0
 
     def expand(self, node: yaml.Node, name: str, line: int, depth: int) -> Value:
@@ -108,11 +110,12 @@ class _Expander:
         where = f"{self.path}:{line}" + (f": {name[:100]}" if name else "")
         if node.tag not in _PLAIN_TAGS:
             raise InputError(f"{where}: the tag {quote(node.tag)} is not supported; remove it")
+        value = partial(Value, where=where, findings=self.findings, name=name)
         if isinstance(node, yaml.ScalarNode):
             content = None if node.tag == _TAG + "null" else node.value
-            return Value(content, where, quoted=node.style is not None)
+            return value(content, quoted=node.style is not None)
         if isinstance(node, yaml.SequenceNode):
-            return Value([self.expand(n, name, _line(n), depth + 1) for n in node.value], where)
+            return value([self.expand(n, name, _line(n), depth + 1) for n in node.value])
 
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
@@ -131,7 +134,6 @@ class _Expander:
             child_name = f"{name}.{key.value[:100]}" if name else key.value[:100]
             item = self.expand(child, child_name, _line(key), depth + 1)
             if key.value in own:
-                first = next(_line(k) for k, _ in node.value if k.value == key.value)
-                raise item.error(f"already set on line {first}; keep one of them")
+                item.remark("set more than once; the last counts, as in mlx_lm.lora")
             own[key.value] = item
-        return Value(merged | own, where)
+        return value(merged | own)

@@ -1,50 +1,39 @@
 """Training data in two phases: `read` checks it before the model loads, `datasets` tokenizes it."""
 
 import copy
-import hashlib
 import importlib.util
-import json
+import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from mlx_lm.tuner.datasets import create_dataset, load_dataset
 
-from sharded_lm.inputs.errors import InputError, nearest, quote
+from sharded_lm.compat.datasets import digest_of, rows_drawn
+from sharded_lm.inputs.errors import InputError, nearest, printable, quote
 from sharded_lm.inputs.jsonl import Row, read_rows
+from sharded_lm.inputs.rows import Format
+from sharded_optim.integration import warn
 
 SPLITS = ("train", "valid", "test")
-
-# mlx-lm's formats, in the order that it tries them: the option that renames each field, and the
-# field's usual name.
-_FORMATS = {
-    "completions": {"prompt_feature": "prompt", "completion_feature": "completion"},
-    "chat": {"chat_feature": "messages"},
-    "text": {"text_feature": "text"},
-}
+_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
 class Records:
-    """The rows of each split. A split with no file has none."""
+    """The rows of each split. A split with no file, or that the run does not use, has none."""
 
-    train: list[Row]
-    valid: list[Row]
-    test: list[Row]
+    train: list[Row] = field(default_factory=list)
+    valid: list[Row] = field(default_factory=list)
+    test: list[Row] = field(default_factory=list)
+    # By split and index, the rows to try with the tokenizer: each one's place, and what is odd.
+    odd: dict[tuple[str, int], tuple[str, str | None]] = field(default_factory=dict)
 
     def digest(self) -> dict[str, str]:
-        """A SHA-256 for each split, of its rows in order, however the file spelt them."""
-        encoder = json.JSONEncoder(sort_keys=True)
-        digests = {}
-        for split in SPLITS:
-            digest = hashlib.sha256()
-            for row in getattr(self, split):
-                digest.update(encoder.encode(row).encode())
-            digests[split] = digest.hexdigest()
-        return digests
+        return {split: str(digest_of(getattr(self, split))) for split in SPLITS}
 
 
 def read(args: SimpleNamespace) -> Records | None:
@@ -60,20 +49,15 @@ def read(args: SimpleNamespace) -> Records | None:
             else f"--data: there is no folder {os.path.abspath(folder)}; check the path, or name a "
             "Hugging Face dataset as owner/name or under 'hf_dataset'"
         )
-
-    needed = {"train": args.train, "valid": args.train and args.val_batches, "test": args.test}
-    splits = {}
-    for split in SPLITS:
-        path = folder / f"{split}.jsonl"
-        rows = splits[split] = _read_split(path, args) if os.path.lexists(path) else []
-        if needed[split] and not rows and split != "valid":  # mlx-lm trains without validation.
-            raise InputError(_no_rows(path, split))
-        if needed[split] and 0 < len(rows) < args.batch_size:
-            raise InputError(
-                f"{path}: a batch needs {args.batch_size} rows and the file has {len(rows)}; "
-                "add rows or lower batch_size"
-            )
-    return Records(**splits)
+    records, problems = Records(), []
+    for split in (split for split in SPLITS if (args.test if split == "test" else args.train)):
+        try:
+            _read_split(folder, split, args, records)
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return records
 
 
 def datasets(
@@ -96,10 +80,38 @@ def datasets(
     return train, valid, test
 
 
+def iters_for(args: SimpleNamespace, rows: int) -> int:
+    """`epochs` as iterations, rounded up to a whole update."""
+    batches, accumulation = args.epochs * (rows // args.batch_size), args.grad_accumulation_steps
+    return int(math.ceil(round(batches / accumulation, 6)) * accumulation)
+
+
+def try_odd_rows(args: SimpleNamespace, records: Records, sets: tuple[Any, ...]) -> None:
+    """Refuse the rows on which mlx-lm would fail in mid-run."""
+    broken = {}
+    for (split, index), (place, oddity) in records.odd.items():
+        rows = sets[SPLITS.index(split)]
+        try:
+            rows.process(rows[index])
+        except Exception as error:  # A chat template may raise anything.
+            cause = oddity or f"the model's tokenizer fails on it ({error}); change the row"
+            broken[split, index] = f"{place}: {cause}"
+    if not broken:
+        return
+    drawn = dict(zip(SPLITS, rows_drawn(args, *sets)))
+    if fatal := [problem for (split, i), problem in broken.items() if i in drawn[split]]:
+        more = [f"and {len(fatal) - _MOST_NAMED} more rows"] * (len(fatal) > _MOST_NAMED)
+        raise InputError(*fatal[:_MOST_NAMED], *more)
+    first = printable(next(iter(broken.values())))
+    warn(f"Rows that are broken, but that this run never draws: {len(broken)}. First {first}")
+
+
 def _is_hub_name(data: str) -> bool:
-    """Whether `data` is "owner/name", with nothing to suggest a mistyped path."""
-    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", data)
-    return bool(match and not os.path.exists(match[1]) and not data.endswith((".jsonl", ".json")))
+    """Whether `data` is a dataset's name, with nothing to suggest a mistyped path."""
+    match = re.fullmatch(r"(\w[\w.-]*)(/\w[\w.-]*)?", data)
+    if not match or os.path.exists(match[1]) or data.endswith((".jsonl", ".json")):
+        return False
+    return bool(match[2] or importlib.util.find_spec("datasets"))
 
 
 def _check_hub_options(args: SimpleNamespace) -> None:
@@ -128,72 +140,32 @@ def _no_rows(path: Path, split: str) -> str:
     return f"{path}: no such file; " + (f"rename {match}" if match else f"add it or drop --{split}")
 
 
-def _read_split(path: Path, args: SimpleNamespace) -> list[Row]:
-    rows: list[Row] = []
-    for number, row in read_rows(path):
+def _read_split(folder: Path, split: str, args: SimpleNamespace, records: Records) -> None:
+    path, rows = folder / f"{split}.jsonl", getattr(records, split)
+    # A Mac's disk ignores letter case, so any other does here too.
+    spellings = [] if os.path.lexists(path) else list(folder.glob("*"))
+    if len(found := [other for other in spellings if other.name.lower() == path.name]) > 1:
+        raise InputError(f"{folder} has both {found[0].name} and {found[1].name}; remove one")
+    path, form = [*found, path][0], None
+    for number, row in read_rows(path) if os.path.lexists(path) else ():
         try:
-            if not rows:  # As in mlx-lm, the first row sets the file's format.
-                kind, fields = _format(row, args)
-            _check_row(row, kind, fields, args.mask_prompt)
+            form = form or Format(row, args)
         except InputError as error:
             raise InputError(f"{path}:{number}: {error}") from None
+        row = form.tidy(row)
+        if (oddity := form.oddity(row)) or not rows:
+            records.odd[split, len(rows)] = f"{path}:{number}", oddity
         rows.append(row)
-    return rows
-
-
-def _format(row: Row, args: SimpleNamespace) -> tuple[str, list[str]]:
-    wanted = []
-    for kind, features in _FORMATS.items():
-        fields = [getattr(args, option, usual) for option, usual in features.items()]
-        if all(field in row for field in fields):
-            return kind, fields
-        wanted.append(" and ".join(map(repr, fields)))
-    raise InputError(
-        f"expected the fields {', or '.join(wanted)}, found {_fields(row)}; rename them, or set "
-        "prompt_feature, completion_feature, chat_feature or text_feature in the config"
-    )
-
-
-def _fields(row: Row) -> str:
-    return ", ".join(map(quote, list(row)[:8])) or "none"
-
-
-def _check_row(row: Row, kind: str, fields: list[str], mask_prompt: bool) -> None:
-    for field in fields:
-        if field not in row:
-            raise InputError(
-                f"the field {field!r} is missing (found {_fields(row)}); "
-                "give every row the format of the first"
-            )
-    if kind == "text" and mask_prompt:
+    if not rows and split != "valid":  # mlx-lm trains without validation.
+        raise InputError(_no_rows(path, split))
+    draws = args.test_batches if split == "test" else args.epochs or args.iters > 0
+    if draws and (split != "valid" or args.val_batches) and 0 < len(rows) < args.batch_size:
         raise InputError(
-            "text rows have no prompt to mask; drop mask_prompt, or use prompt and completion rows"
+            f"{path}: a batch needs {args.batch_size} rows and the file has {len(rows)}; "
+            "add rows or lower batch_size"
         )
-    if kind != "text" and not isinstance(row.get("tools"), list | None):
-        raise InputError("'tools' is not a list; write it as [{...}, ...]")
-    if kind == "chat":
-        _check_messages(row[fields[0]], fields[0], mask_prompt)
-        return
-    for field in fields:
-        if not isinstance(row[field], str):
-            raise InputError(f"{field!r} is not a string; write it as text in double quotes")
-    if not any(row[field].strip() for field in fields):
-        raise InputError("the row's text is empty; fill it in or remove the row")
-
-
-def _check_messages(messages: Any, field: str, mask_prompt: bool) -> None:
-    shape = '{"role": "user", "content": "..."}'
-    if not isinstance(messages, list) or not messages:
-        raise InputError(f"{field!r} is not a list of messages; write it as [{shape}, ...]")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise InputError(f"message {number} has no 'role'; write it as {shape}")
-        content = message.get("content")
-        if not isinstance(content, str | list) and not (
-            content is None and message.get("tool_calls")
-        ):
-            raise InputError(f"message {number} has no text as its 'content'; write it as {shape}")
-    if not any(str(m.get("content") or m.get("tool_calls") or "").strip() for m in messages):
-        raise InputError("every message is empty; fill them in or remove the row")
-    if mask_prompt and len(messages) == 1:
-        raise InputError("one message has no prompt to mask; add a reply or drop mask_prompt")
+    if form and form.odd_role:
+        warn(
+            f"{printable(str(path))} has the role {quote(form.odd_role)}. It is used as written, "
+            "as in mlx_lm.lora, but chat templates know roles only in lower case."
+        )

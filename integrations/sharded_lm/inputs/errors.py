@@ -4,12 +4,22 @@ import difflib
 from collections.abc import Iterable
 
 
-class InputError(ValueError):
-    """A flag, config file or data file is wrong. One line names the cause and the fix."""
+def printable(text: str) -> str:
+    """Messages quote the user's text, which may hold line breaks or control characters."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
-    def __init__(self, message: str) -> None:
-        # Messages quote the user's text, which may hold line breaks or control characters.
-        super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message))
+
+class InputError(ValueError):
+    """Flags, a config file or data are wrong. A line for each problem names its cause and fix."""
+
+    def __init__(self, *problems: str) -> None:
+        self.problems = list(map(printable, problems))
+        super().__init__("\n".join(self.problems))
+
+
+def error_lines(command: str, error: Exception) -> str:
+    problems = error.problems if isinstance(error, InputError) else [" ".join(str(error).split())]
+    return "\n".join(f"{command}: error: {printable(problem)}" for problem in problems)
 
 
 def quote(text: str) -> str:

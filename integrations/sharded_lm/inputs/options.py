@@ -3,8 +3,9 @@
 import argparse
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from mlx_lm import lora
 from sharded_lm.inputs import rules, values
 from sharded_lm.inputs.config_file import read_config
 from sharded_lm.inputs.errors import InputError, nearest, quote
+from sharded_lm.inputs.findings import Findings
 from sharded_lm.inputs.values import Rule, Value
 from sharded_optim.integration import declared
 
@@ -22,14 +24,24 @@ _STAGE = declared.OPTIONS["stage"]
 OPTIONS: dict[str, declared.Option] = {
     "zero_stage": replace(
         _STAGE,
+        default="auto",
         values=(0, *_STAGE.values),  # type: ignore[misc]
-        meaning=f"0 is stock mlx-lm. {_STAGE.meaning}. The default may become auto",
+        meaning=f"0 is stock mlx-lm. {_STAGE.meaning}",
     ),
     "resume": declared.Option(False, declared.Values.SWITCH, "Continue from the last checkpoint"),
     "keep_checkpoints": declared.Option(2, declared.Values.COUNT, "How many checkpoints to keep"),
 } | {name: option for name, option in declared.OPTIONS.items() if name != "stage"}
 OPTIONS["trainable"] = declared.Option(
     None, declared.Values.PATTERN, 'Parameters or modules to train as well. "*" is the whole model'
+)
+OPTIONS["row_shares"] = declared.Option(
+    None, declared.Values.SHARES, "Each rank's part of a batch's rows, if they are not to be equal"
+)
+OPTIONS["epochs"] = declared.Option(
+    None, declared.Values.NUMBER, "Train for this many passes over the data, in place of iters"
+)
+OPTIONS["keep_best"] = declared.Option(
+    False, declared.Values.SWITCH, "Keep the weights with the lowest validation loss in best/"
 )
 DEFAULTS = {name: declared.as_text(option.default) for name, option in OPTIONS.items()}
 _RULES = rules.RULES | {name: rules.rule_for_option(option) for name, option in OPTIONS.items()}
@@ -67,7 +79,16 @@ def parse(
 
     `parser` is `build_parser()` with more flags. Their dests are YAML keys too.
     """
-    parser = parser or build_parser()
+    args, _, findings = read(argv, parser)
+    findings.report()
+    return args
+
+
+def read(
+    argv: Sequence[str] | None, parser: argparse.ArgumentParser | None = None
+) -> tuple[SimpleNamespace, set[str], Findings]:
+    """`parse`, the keys that were given, and the findings. A wrong key has its default."""
+    parser, findings = parser or build_parser(), Findings()
     actions = {a.dest: a for a in parser._actions if a.default is not argparse.SUPPRESS}
 
     defaults = dict.fromkeys(actions) | lora.CONFIG_DEFAULTS | DEFAULTS
@@ -83,16 +104,28 @@ def parse(
 
     flags = {}
     for key, given in _read_flags(parser, argv, list(actions)).items():
-        if key in _RULES and actions[key].nargs != 0:
-            given = readers[key](_flag_value(given, actions[key].option_strings[-1]))
-        flags[key] = given
+        try:
+            if key in _RULES and actions[key].nargs != 0:
+                given = readers[key](_flag_value(given, actions[key].option_strings[-1], findings))
+            flags[key] = given
+        except InputError as error:
+            findings.errors.append((f"--{key}", error))
 
     file = {}
     if flags.get("config"):
-        file = values.section(readers | rules.UNLISTED, hints=rules.HINTS)(
-            read_config(Path(flags["config"]))
+        ours = defaults.keys() - lora.CONFIG_DEFAULTS.keys()
+        refuses = partial(rules.misses, ours)
+        top = values.section(
+            readers | rules.UNLISTED, hints=rules.HINTS, refuses=refuses, ours=ours
         )
-    return SimpleNamespace(**copy.deepcopy(defaults) | file | flags)
+        file = top(read_config(Path(flags["config"]), findings))
+    args = SimpleNamespace(**copy.deepcopy(defaults) | file | flags)
+    findings.excuse([*rules.unused(args), *flags])
+    if flags.get("epochs") and "iters" in flags:
+        findings.errors.append(("epochs", InputError("--epochs replaces --iters; give only one")))
+    elif args.epochs and "epochs" not in flags and "iters" in file | flags:
+        args.epochs, findings.ignored["epochs"] = None, "'iters' is set"
+    return args, {*file, *flags}, findings
 
 
 def optimizer_keywords(args: SimpleNamespace) -> Any:
@@ -110,21 +143,29 @@ def parse_size(size: str | float) -> int:
     return values.size(Value(str(size), "size"))
 
 
-def _flag_value(given: Any, flag: str) -> Value:
+def _flag_value(given: Any, flag: str, findings: Findings) -> Value:
     if isinstance(given, list) and len(given) > 1:
         return Value([Value(str(item), flag) for item in given], flag)
-    return Value(str(given[0] if isinstance(given, list) else given), flag)
+    return Value(str(given[0] if isinstance(given, list) else given), flag, findings=findings)
+
+
+def _spelt_out(parser: argparse.ArgumentParser, words: list[str]) -> Iterator[str]:
+    """`mlx_lm.lora` takes any abbreviation that fits only one of its flags."""
+    theirs = list(lora.build_parser()._option_string_actions)
+    for word, following in zip(words, [*words[1:], "-"]):
+        flag, equals, rest = word.partition("=")
+        fits = [name for name in theirs if name.startswith(flag)]
+        # With a file after it, even --resume is short for --resume-adapter-file there.
+        with_file = flag == "--resume" and (equals or not following.startswith("-"))
+        short = flag.startswith("--") and (with_file or flag not in parser._option_string_actions)
+        yield fits[0] + equals + rest if short and len(fits) == 1 else word
 
 
 def _read_flags(
     parser: argparse.ArgumentParser, argv: Sequence[str] | None, dests: list[str]
 ) -> dict[str, Any]:
     """Only the flags that were given, so that no flag's default hides a YAML value."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    for word, following in zip(words, [*words[1:], "-"]):
-        # mlx_lm.lora takes --resume as short for --resume-adapter-file.
-        if word.startswith("--resume=") or (word == "--resume" and not following.startswith("-")):
-            raise InputError(f"--resume {rules.RESUME_TAKES_NO_FILE}")
+    words = list(_spelt_out(parser, list(sys.argv[1:] if argv is None else argv)))
 
     def fail(message: str) -> NoReturn:
         # argparse replaces a type function's message with "invalid value".

@@ -1,9 +1,11 @@
 """The type and range of each of mlx-lm's options, and how to read one of ours."""
 
 import argparse
+import difflib
 import inspect
+import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import mlx.optimizers as optim
@@ -23,19 +25,34 @@ from sharded_lm.inputs.values import (
 )
 from sharded_optim.integration import declared
 
-RESUME_TAKES_NO_FILE = (
-    "continues from the last checkpoint and takes no file; "
-    "to start from a weights file, use --resume-adapter-file"
-)
-
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FEATURES = dict.fromkeys(
     ("text_feature", "prompt_feature", "completion_feature", "chat_feature"), values.text
 )
 
 _not_negative = number("a number, 0 or more", lambda x: x >= 0)
-# To mlx-lm, 0 layers means all of them, and 0 test batches a loss of NaN.
-_count_or_all = integer("a whole number above 0, or -1 for all", lambda n: n > 0 or n == -1)
+_NEVER = 2**62
+# Only a key this much like one of ours is taken for a misspelling of it.
+_NEAR_MISS = 0.84
+
+
+def _layers(value: Value) -> int:
+    if not (count := integer()(value)):
+        value.remark("0 trains every layer, as in mlx_lm.lora; write -1 for that")
+    return count
+
+
+def _iters(value: Value) -> int:
+    if (count := integer()(value)) <= 0:
+        value.remark("no step is made, so the weights are saved untrained, as in mlx_lm.lora")
+    return count
+
+
+def _period(value: Value) -> int:
+    """mlx-lm only takes remainders by it."""
+    if value.word == ".inf":
+        return _NEVER
+    return abs(integer("a whole number, 1 or more", bool)(value))
 
 
 def _is_off(value: Value) -> bool:
@@ -76,8 +93,10 @@ def _optimizer_config(value: Value) -> dict[str, Any]:
     for name in defaults:
         settings = _parameter_rules(classes[name])
         del settings["learning_rate"]
-        rules[name] = section(settings, hints={"learning_rate": "set it at the top level"})
-    return {name: {} for name in defaults} | section(rules)(value)
+        hints = {"learning_rate": "set it at the top level"}
+        rules[name] = section(settings, hints=hints, refuses=lambda *_: True)
+    hints = dict.fromkeys(("weight_decay", "betas", "eps"), "indent it under the optimizer's name")
+    return {name: {} for name in defaults} | section(rules, hints=hints)(value)
 
 
 def _lr_schedule(value: Value) -> dict[str, Any] | None:
@@ -91,10 +110,12 @@ def _lr_schedule(value: Value) -> dict[str, Any] | None:
     rules: dict[str, Rule] = {
         "name": choice(schedules),
         "arguments": list_of(lambda item: item),  # Read below, once the schedule is known.
-        "warmup": at_least(0),
+        "warmup": lambda item: 0 if item.word == "false" else at_least(0)(item),
         "warmup_init": _not_negative,
     }
     found = section(rules, required=("name", "arguments"))(value)
+    if not found.keys() >= {"name", "arguments"}:
+        return None  # The findings hold the error.
     schedule, arguments = schedules[found["name"]], found["arguments"]
     parameters = _parameter_rules(schedule)
     try:
@@ -113,8 +134,11 @@ def _lora_parameters(value: Value) -> dict[str, Any]:
         "keys": values.optional(values.names),
     }
     hints = dict.fromkeys(("alpha", "lora_alpha"), "mlx-lm reads 'scale', which is alpha / rank")
+    hints |= {"r": "did you mean 'rank'?", "target_modules": "did you mean 'keys'?"}
+    # mlx-lm needs all three numbers. A default must not stand in for one that was misnamed.
+    whole = isinstance(value.content, dict) and value.content.keys() >= {"rank", "scale", "dropout"}
     defaults: Any = CONFIG_DEFAULTS["lora_parameters"]
-    return {**defaults, **section(rules, hints=hints)(value)}
+    return {**defaults, **section(rules, hints=hints, refuses=lambda *_: not whole)(value)}
 
 
 def _hf_dataset(value: Value) -> Any:
@@ -129,7 +153,12 @@ def _hf_dataset(value: Value) -> Any:
         "config": loader_keywords,
     }
     hints = {"name": "name the dataset with 'path'", "mask_prompt": "set it at the top level"}
-    one = section(rules, required=("path",), hints=hints)
+
+    def one(item: Value) -> Any:
+        if isinstance(item.content, dict) and "name" in item.content and "path" not in item.content:
+            raise item.error(hints["name"])
+        return section(rules, required=("path",), hints=hints)(item)
+
     if _is_off(value):
         return None
     return list_of(one)(value) if isinstance(value.content, list) else one(value)
@@ -142,11 +171,22 @@ def _report_to(value: Value) -> str:
 
 def read_resume(value: Value) -> bool:
     if "/" in value.word or "." in value.word:
-        raise value.error(RESUME_TAKES_NO_FILE)
+        raise value.error(
+            "continues from the last checkpoint and takes no file; "
+            "to start from a weights file, use --resume-adapter-file"
+        )
     return values.boolean(value)
 
 
-def _size(value: Value) -> int:
+def _shares(value: Value) -> list[float]:
+    """`1,3`, `1:3` or a list. A size, as in `16GB,64GB`, counts as its bytes."""
+    words = [w for item in list_of(values.text)(value) for w in re.split("[,:]", item) if w.strip()]
+    positive = number("a number above 0 for each rank, such as 1,3", lambda x: x > 0)
+    items = (Value(word, value.where) for word in words or [""])
+    return [positive_size(item) if item.word.endswith("b") else positive(item) for item in items]
+
+
+def positive_size(value: Value) -> int:
     if budget := values.size(value):
         return budget
     raise value.expected("a size above 0, such as 24GB")
@@ -160,14 +200,15 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("model", "data", "adapter_path", "resume_adapter_file", "config"), values.path
     ),
-    **dict.fromkeys(("batch_size", "iters", "grad_accumulation_steps"), at_least(1)),
-    **dict.fromkeys(("steps_per_report", "steps_per_eval", "save_every"), at_least(1)),
-    "num_layers": _count_or_all,
-    "test_batches": _count_or_all,
-    "val_batches": integer("a whole number, or -1 for all", lambda n: n >= -1),
+    **dict.fromkeys(("batch_size", "grad_accumulation_steps"), at_least(1)),
+    **dict.fromkeys(("steps_per_report", "save_every"), _period),
+    "steps_per_eval": lambda value: _NEVER if value.word == "0" else _period(value),
+    "iters": _iters,
+    "num_layers": _layers,
+    **dict.fromkeys(("val_batches", "test_batches"), integer("a whole number, or -1 for all")),
     "max_seq_length": at_least(2),
     "seed": integer("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32),
-    "learning_rate": _not_negative,
+    "learning_rate": number(),
     "clear_cache_threshold": values.size,
     "report_to": _report_to,
     "optimizer_config": _optimizer_config,
@@ -177,19 +218,45 @@ RULES: dict[str, Rule] = {
 
 # Names that people try, too far from the real ones to count as misspellings.
 OTHER_NAMES = {"lora_layers": "num_layers", "lr": "learning_rate", "stage": "zero_stage"}
+OTHER_NAMES |= dict.fromkeys(("grad_clip", "clip_grad_norm", "gradient_clipping"), "max_grad_norm")
+OTHER_NAMES |= dict.fromkeys(("num_epochs", "num_train_epochs"), "epochs")
+OTHER_NAMES |= {"max_steps": "iters", "output_dir": "adapter_path", "wandb": "report_to"}
 HINTS = {
     **{wrong: f"did you mean {right!r}?" for wrong, right in OTHER_NAMES.items()},
     **dict.fromkeys(("rank", "scale", "dropout", "keys"), "indent it under 'lora_parameters'"),
+    **dict.fromkeys(("lora_rank", "lora_scale", "lora_dropout"), "set it in 'lora_parameters'"),
+    **dict.fromkeys(
+        ("alpha", "lora_alpha"), "set 'scale', which is alpha / rank, in 'lora_parameters'"
+    ),
+    "use_dora": "did you mean 'fine_tune_type: dora'?",
+    "weight_decay": "set it in 'optimizer_config', under the optimizer's name",
+    "warmup_steps": "set 'warmup' in 'lr_schedule'",
 }
+
+
+def misses(ours: Collection[str], key: str, value: Value) -> bool:
+    """Whether an unknown key is a near miss of one of `ours`, and so cannot be meant for mlx-lm."""
+    if key == "stage":  # Other trainers have a key of this name, with other values.
+        return value.word in ("0", "1", "2", "3", "auto")
+    return bool(difflib.get_close_matches(key[:100], ours, 1, _NEAR_MISS))
+
+
+def unused(args: Any) -> list[str]:
+    """The keys that mlx-lm would not read in this run."""
+    keys = [f"optimizer_config.{name}" for name in args.optimizer_config if name != args.optimizer]
+    unread = {"lora_parameters": args.fine_tune_type == "full", "test_batches": not args.test}
+    unread |= {"learning_rate": args.lr_schedule, "project_name": not args.report_to}
+    unread |= dict.fromkeys(("data", *_FEATURES), getattr(args, "hf_dataset", None))
+    return keys + [key for key, is_unread in unread.items() if is_unread]
 
 
 def rule_for_option(option: declared.Option) -> Rule:
     """Reads the text of one of our own options."""
     kinds = declared.Values
     if isinstance(option.values, kinds):
-        others: dict[Any, Rule] = {kinds.SIZE: _size, kinds.COUNT: at_least(0)}
+        others: dict[Any, Rule] = {kinds.SIZE: positive_size, kinds.COUNT: at_least(0)}
         others |= {kinds.PATTERN: values.names, kinds.SWITCH: values.boolean}
-        others |= {kinds.PATH: values.path}
+        others |= {kinds.PATH: values.path, kinds.SHARES: _shares}
         return others.get(option.values, number(option.values.value, option.accepts))
     words = list(map(declared.as_text, option.values))
     if not any(isinstance(word, int) for word in words):

@@ -7,12 +7,13 @@ a name, and flags and YAML share their spellings.
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
 from sharded_lm.inputs.errors import InputError, nearest, quote
+from sharded_lm.inputs.findings import Findings
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Value:
     content: "str | list[Value] | dict[str, Value] | None"
     where: str
     quoted: bool = False
+    findings: Findings = field(default_factory=Findings)
+    name: str = ""  # Its key, below those of its sections, with dots between.
+
+    def remark(self, text: str) -> None:
+        self.findings.remarks.append(f"{self.where}: {text}")
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
@@ -58,6 +64,8 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
 
 
 def _decimal(word: str) -> Decimal | None:
+    if re.fullmatch("0x[0-9a-f]{1,16}", word):
+        return Decimal(int(word, 16))
     return Decimal(word.replace("_", "")) if re.fullmatch(_NUMBER, word) else None
 
 
@@ -106,6 +114,8 @@ def size(value: Value) -> int:
 def boolean(value: Value) -> bool:
     if value.word not in _BOOLEANS:
         raise value.expected("true or false")
+    if value.quoted and not _BOOLEANS[value.word]:
+        value.remark("taken as false, but mlx_lm.lora takes any quoted text as true")
     return _BOOLEANS[value.word]
 
 
@@ -175,25 +185,47 @@ def anything(value: Value) -> Any:
 
 
 def section(
-    rules: Mapping[str, Rule], *, required: Iterable[str] = (), hints: Mapping[str, str] = {}
+    rules: Mapping[str, Rule],
+    *,
+    required: Iterable[str] = (),
+    hints: Mapping[str, str] = {},
+    refuses: Callable[[str, Value], bool] = lambda *_: False,
+    ours: Collection[str] = (),
 ) -> Callable[[Value], dict[str, Any]]:
-    """Keys that each have a rule. A null key is left out. `hints` advise on known wrong keys."""
+    """Keys that each have a rule. A null or wrong key is left out, and the findings tell of it.
+
+    An unknown key is ignored, unless `refuses` says otherwise. `hints` advise on such keys.
+    mlx-lm knows all keys but `ours`, and only as they are spelt in `rules`.
+    """
 
     def read(value: Value) -> dict[str, Any]:
         if not isinstance(value.content, dict):
             raise value.expected("'key: value' lines")
-        spellings: dict[str, str] = {}
-        found = {}
+        keys = {w: re.sub(r"[-\s]", "_", w.strip().lstrip("-").lower()) for w in value.content}
+        # Of several spellings, the one that mlx-lm would read, or else the last.
+        chosen = {key: key if key in keys else written for written, key in keys.items()}
+        found, findings = {}, value.findings
         for written, item in value.content.items():
-            key = re.sub(r"[-\s]", "_", written.strip().lstrip("-").lower())
-            if key not in rules:
-                raise item.error(f"unknown key; {hints.get(key) or _advice(key, rules)}")
-            if spellings.setdefault(key, written) != written:
-                raise item.error(f"repeats {quote(spellings[key])}; keep one of them")
-            if item.content is not None:
-                found[key] = rules[key](item)
+            key = keys[written]
+            name = f"{value.name}.{key}".lstrip(".")
+            try:
+                if key not in rules:
+                    hint = hints.get(key) or _advice(key, rules)
+                    if refuses(key, item):
+                        raise item.error(
+                            f"unknown key; {hint or 'the keys are ' + ', '.join(rules)}"
+                        )
+                    findings.ignored[item.name] = hint
+                elif chosen[key] != written:
+                    findings.ignored[item.name] = f"it repeats {quote(chosen[key])}"
+                elif item.content is not None:
+                    found[key] = rules[key](replace(item, name=name))
+                    if written != key and key not in ours:
+                        item.remark(f"obeyed, but mlx_lm.lora would ignore it; write {key!r}")
+            except InputError as error:
+                findings.errors.append((name, error))
         for key in required:
-            if key not in found:
+            if key not in chosen or value.content[chosen[key]].content is None:
                 raise value.error(f"{key!r} is missing; add it")
         return found
 
@@ -201,11 +233,7 @@ def section(
 
 
 def _advice(key: str, known: Mapping[str, Rule]) -> str:
-    if match := nearest(key, known):
-        return f"did you mean {match!r}?"
-    if len(known) <= 10:
-        return f"the keys here are {', '.join(known)}"
-    return "remove it, or see --help for the options"
+    return f"did you mean {match!r}?" if (match := nearest(key, known)) else ""
 
 
 def optional(rule: Rule) -> Rule:

@@ -1,1 +1,5 @@
-"""Will a run fit? A `Planner` works from an `Outline`, for a `report` or for `auto`."""
+"""Will a run fit?
+
+A `Planner` works from an `Outline` of the model. `auto` asks it before a run, and a `report` for
+the command, which shows it as `text`. Where nothing fits, both give `advice`.
+"""

@@ -1,76 +1,130 @@
-"""Choosing the stage of a run that is about to start, and refusing one that cannot fit.
+"""Choosing the set-up of a run that is about to start, and refusing one that cannot fit.
 
 Rank 0 plans in a child process, because planning rehearses, and so takes over `mx.distributed`.
 """
 
 import json
+import platform
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
+import mlx.core as mx
+
 from sharded_lm.inputs.errors import InputError
-from sharded_lm.planning.planner import MARGIN, Choice, Planner
-from sharded_optim.integration import Cluster, machine_memory, size_text
+from sharded_lm.planning.advice import advise, flags_for
+from sharded_lm.planning.planner import LINK_RATE, MARGIN, Choice, Planner
+from sharded_optim.integration import Cluster, link_rate, machine_memory, size_text
 
 _PLANNING = "planning the memory"
+# A CPU reports all of the machine's memory. macOS gives a GPU about this much of it.
+_USABLE_BY_CPU = 0.75
+_WHY = {
+    1: "the weights and their gradients fit on every rank",
+    2: "the weights fit on every rank, so none is sent twice",
+    3: "the whole weights do not fit beside the rest",
+}
+
+
+def left_to_us(given: Collection[str]) -> list[str]:
+    return [name for name in ("zero_stage", "shares", "offload") if name not in given]
 
 
 def settle(
-    args: SimpleNamespace, cluster: Cluster, say: Callable[[str, str], None]
+    args: SimpleNamespace, free: list[str], cluster: Cluster, say: Callable[[str, str], None]
 ) -> dict[str, Any]:
-    """All ranks: `stage` and `memory_budget` for the optimizer, where a budget decides them."""
-    budgets = cluster.share(_PLANNING, [args.memory_budget, machine_memory()])
-    if args.zero_stage != "auto" and not any(given for given, _ in budgets):
+    """All ranks: the keywords for the optimizer that a plan decides."""
+    mine = [args.memory_budget, machine_memory(), platform.node(), mx.default_device() == mx.cpu]
+    given, machines, hosts, on_cpu = zip(*cluster.share(_PLANNING, mine))
+    automatic = args.zero_stage == "auto"
+    if not args.zero_stage or not (automatic or any(given)):
         return {}
-    budget = min(given or machine for given, machine in budgets)
+    # Whoever names no limit and no stage is never stopped by a plan, which could be wrong.
+    asked = any(given) or "zero_stage" not in free
+    if not asked:
+        usable = (_USABLE_BY_CPU if cpu else 1 for cpu in on_cpu)
+        machines = tuple(int(m * u / hosts.count(h)) for m, u, h in zip(machines, usable, hosts))
+    budgets = [own or machine for own, machine in zip(given, machines)]
     if not args.train:
-        return {"memory_budget": budget}
+        return {"memory_budget": budgets[cluster.rank]} if asked else {"stage": 3}
+    free = [n for n in free if automatic and (n != "shares" or cluster.comm.backend.send)]
+    rate = link_rate(cluster) if automatic and cluster.size > 1 else LINK_RATE
     answer = None
     with cluster.together(_PLANNING):
         if cluster.rank == 0:
-            answer = _ask_child(vars(args) | {"ranks": cluster.size, "memory_budget": budget})
+            answer = _ask_child([vars(args) | {"ranks": cluster.size}, budgets, free, rate])
     answer = cluster.share(_PLANNING, answer)[0]
     if "error" in answer:
-        raise InputError(answer["error"])
+        if asked:
+            raise InputError(answer["error"])
+        say("plan", f"{answer['error']}. Trying stage 3 all the same")
+        return {"stage": 3}
     choice = Choice(**answer)
-    reason = "sends the least of the stages that fit" if args.zero_stage == "auto" else "fits"
-    kept = f" with {choice.kept_units} units kept" if choice.kept_units else ""
-    say(
-        "plan",
-        f"stage {choice.stage} {reason} in {size_text(budget)}: it will peak at "
-        f"{size_text(choice.peak_bytes)}{kept}, and send {size_text(choice.bytes_sent)} per update",
+    for line in _explained(choice, args, budgets):
+        say("plan", line)
+    budget = choice.memory_budgets[cluster.rank] if choice.memory_budgets else None
+    return {"stage": choice.stage, "memory_budget": budget} | {
+        "shares": choice.shares,
+        "offload": choice.offload,
+    }
+
+
+def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> list[str]:
+    reason = (
+        f"is the fastest that fits: {_WHY[choice.stage]}" if args.zero_stage == "auto" else "fits"
     )
-    return {"stage": choice.stage, "memory_budget": choice.memory_budget}
+    lines = [f"stage {choice.stage} " + ("fits" if args.offload != "none" else reason)]
+    if choice.offload != args.offload:
+        lines.append(
+            f"frozen weights stay on disk, and an update reads {size_text(choice.bytes_read)}"
+        )
+    if choice.shares and choice.shares != args.shares:
+        lines.append(
+            f"the shares are {':'.join(map(str, choice.shares))}, as equal ones do not fit"
+        )
+    if choice.kept_units:
+        lines.append(f"{choice.kept_units} units are kept in the memory that is left")
+    peaks = dict.fromkeys(
+        f"{size_text(p)} of {size_text(b)}" for p, b in zip(choice.peaks, budgets)
+    )
+    sent = size_text(choice.bytes_sent)
+    return [*lines, f"ranks will peak at {', '.join(peaks)}, and send {sent} per update"]
 
 
-def _ask_child(options: dict[str, Any]) -> Any:
+def _ask_child(question: list[Any]) -> Any:
     command = [sys.executable, "-m", __name__]
-    child = subprocess.run(command, input=json.dumps(options), capture_output=True, text=True)
+    child = subprocess.run(command, input=json.dumps(question), capture_output=True, text=True)
     if child.returncode:
         cause = (child.stderr.strip() or f"exit status {child.returncode}").splitlines()[-1]
         return {"error": f"cannot plan this run ({cause}); name a stage and unset memory_budget"}
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def _choose(args: SimpleNamespace) -> Choice:
-    planner = Planner(args, args.memory_budget)
+def _choose(options: dict[str, Any], budgets: list[int], free: list[str], rate: float) -> Choice:
+    args = SimpleNamespace(**options)
+    planner = Planner(args, budgets, free, rate)
     stages = planner.stages(args) if args.zero_stage == "auto" else [args.zero_stage]
     if choice := planner.choose(args, stages):
         return choice
-    peak = planner.peak(args, stages[-1]).total
+    peak = max(planner.peaks(planner.leanest(args), stages[-1]))
+    fix = "lower max_seq_length or num_layers"
+    if advice := advise(planner, args):
+        flags = flags_for(args, advice[0]) + ["--zero-stage auto"] * (args.zero_stage != "auto")
+        more = f"on {advice[0].ranks} machines " * (advice[0].ranks > args.ranks)
+        fix = f"it would fit {more}with {' '.join(flags) or 'these options'}"
     raise InputError(
-        f"this run cannot fit in {size_text(planner.budget)}: at stage {stages[-1]} it would peak "
-        f"at {size_text(peak)} on each of {args.ranks} ranks, and needs {MARGIN - 1:.0%} to spare; "
-        f"sharded_lm.plan --ranks {args.ranks}, with the same options, finds settings that fit"
+        f"this run cannot fit in {' and '.join(map(size_text, sorted(set(budgets))))}: at stage "
+        f"{stages[-1]} it would peak at {size_text(peak)} a rank, and needs {MARGIN - 1:.0%} to "
+        f"spare; {fix} (sharded_lm.plan tells more)"
     )
 
 
 if __name__ == "__main__":
     try:
-        reply = asdict(_choose(SimpleNamespace(**json.load(sys.stdin))))
+        reply = asdict(_choose(*json.load(sys.stdin)))
     except (ValueError, OSError) as error:
-        reply = {"error": str(error)}
+        reply = {"error": " ".join(str(error).split())}
     print(f"\n{json.dumps(reply)}")

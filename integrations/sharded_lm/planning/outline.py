@@ -1,5 +1,7 @@
-"""The model as training would set it up, from its config and tensor headers. It has no values."""
+"""The model as training would set it up, with no values, from its config and any headers."""
 
+import contextlib
+import heapq
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,9 +10,8 @@ from typing import Any
 import huggingface_hub as hub
 import mlx.core as mx
 from mlx_lm import lora, utils
-from mlx_lm.tuner.datasets import CacheDataset
 
-from sharded_lm.compat.dry_run import folder_of, set_up
+from sharded_lm.compat.dry_run import folder_of, set_up, tensors_from_config
 from sharded_lm.compat.reuse import varied
 from sharded_lm.inputs import data
 from sharded_lm.inputs.errors import InputError
@@ -21,6 +22,7 @@ _DTYPES |= {f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)}
 _DTYPES |= {"F8_E4M3": mx.uint8, "F8_E8M0": mx.uint8}
 _ROWS_TOKENIZED = 2000
+_MOST_TOKENS = 2**17
 
 
 class Outline:
@@ -34,35 +36,44 @@ class Outline:
             ]
             if not files and not Path(args.model).exists():
                 files = list(hub.get_safetensors_metadata(args.model).files_metadata.values())
-        except hub.errors.NotASafetensorsRepoError:
+        except (hub.errors.NotASafetensorsRepoError, hub.errors.HfHubHTTPError):
             files = []
         except (hub.errors.SafetensorsParsingError, AttributeError, TypeError) as error:
             raise InputError(
                 f"{args.model}: cannot read its header ({error}); download it again"
             ) from None
         self.headers = {name: info for file in files for name, info in file.tensors.items()}
-        if not self.headers:
-            raise InputError(f"{args.model} lacks model*.safetensors files; download all of them")
+        self.config = utils.load_config(self.folder)
         for dtype in {info.dtype for info in self.headers.values()} - _DTYPES.keys():
             raise InputError(f"MLX cannot load tensors of type {dtype}")
 
+    def tensors(self) -> dict[str, mx.array]:
+        """Those in the model's files, or else those that its config implies."""
+        listed = {name: mx.zeros(t.shape, _DTYPES[t.dtype]) for name, t in self.headers.items()}
+        return listed or tensors_from_config(self.folder)
+
+    def most_tokens(self) -> int:
+        inner = self.config.get("text_config") or self.config
+        return int(inner.get("max_position_embeddings") or _MOST_TOKENS)
+
     def build(self, args: SimpleNamespace) -> dict[str, Any]:
         """The keywords that `mlx_lm.lora` would give its trainer. Nothing is evaluated."""
-        tensors = {name: mx.zeros(t.shape, _DTYPES[t.dtype]) for name, t in self.headers.items()}
-        keywords = set_up(self.folder, tensors, args)
+        keywords = set_up(self.folder, self.tensors(), args)
         unfreeze(keywords["model"], args.trainable)
         return keywords
 
-    def longest_row(self, args: SimpleNamespace) -> int | None:
-        """The tokens in the longest training row, or None if no data is named."""
+    def measure_rows(self, args: SimpleNamespace) -> tuple[int | None, int]:
+        """The tokens in the longest training row, or None if no data is named; and the rows."""
         if args.data == lora.CONFIG_DEFAULTS["data"] and not getattr(args, "hf_dataset", None):
-            return None
+            return None, 0
         args = varied(args, train=True, test=False)
         tokenizer = utils.load_tokenizer(self.folder, {"trust_remote_code": args.trust_remote_code})
         rows = data.datasets(args, data.read(args), tokenizer)[0]
-        by_characters = sorted(range(len(rows)), key=lambda index: -len(str(rows[index])))
-        tokenized = CacheDataset(rows)
-        return max(len(tokenized[index][0]) for index in by_characters[:_ROWS_TOKENIZED])
+        longest = 1
+        for index in heapq.nlargest(_ROWS_TOKENIZED, range(len(rows)), lambda i: len(str(rows[i]))):
+            with contextlib.suppress(Exception):  # The run itself reports a broken row.
+                longest = max(longest, len(rows.process(rows[index])[0]))
+        return longest, len(rows)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -1,10 +1,9 @@
-"""What each stage would cost, which is cheapest, and which settings would make one fit."""
+"""What a set-up would cost each rank, and the fastest that fits."""
 
 import contextlib
 import gc
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from mlx_lm.tuner import trainer
 from sharded_lm.compat.dry_run import compiled_step
 from sharded_lm.compat.reuse import varied
 from sharded_lm.head.loss import loss_by
+from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.inputs.options import optimizer_keywords
 from sharded_lm.planning.outline import Outline
 from sharded_optim.integration import Costs, Estimate, Peak
@@ -22,121 +22,172 @@ from sharded_optim.testing import rehearse
 
 # A peak fits if this much more would: the plan's error is below that.
 MARGIN = 1.1
-_MOST_RANKS = 1024
+# Bytes a second: the slowest Mac's disk, and 10 Gbit Ethernet where the link is not known.
+_DISK_RATE, LINK_RATE = 1.5e9, 10e9 / 8
+# Shares that we choose are whole numbers with about this sum.
+_SLOTS = 64
+# These change neither the model nor the trainer's arguments.
+_NOT_BUILT = ("shares", "offload", "tokens")
 
 
 @dataclass(frozen=True)
 class Choice:
     stage: int
-    peak_bytes: int
-    bytes_sent: int
+    offload: str
+    shares: list[float] | None
+    peaks: list[int]  # By rank.
+    bytes_sent: int  # By the rank that sends most.
+    bytes_read: int = 0
     kept_units: int = 0
-    # What to tell `ShardedOptimizer` for it to keep those units.
-    memory_budget: int | None = None
+    # By rank: what to tell `ShardedOptimizer` for it to keep those units.
+    memory_budgets: list[int] | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.peaks)
 
 
 class Planner:
-    """It rehearses, so `mx.distributed` must be of no other use to this process meanwhile."""
+    """It rehearses, so `mx.distributed` must be of no other use to this process meanwhile.
 
-    def __init__(self, args: SimpleNamespace, budget: int) -> None:
-        self.budget, self.outline = budget, Outline(args)
-        self.longest_row = self.outline.longest_row(args)
-        self._costs: dict[tuple[Any, ...], Costs] = {}
+    `budget` is one for all ranks, or each rank's. `free` names which of "shares" and "offload" the
+    planner may set.
+    """
+
+    def __init__(
+        self,
+        args: SimpleNamespace,
+        budget: float | Sequence[int],
+        free: Collection[str] = (),
+        link_rate: float = LINK_RATE,
+    ) -> None:
+        self.budget, self.free, self.link_rate = budget, free, link_rate
+        self.outline = Outline(args)
+        self.longest_row, self.train_rows = self.outline.measure_rows(args)
+        self._costs: dict[str, list[Costs]] = {}
         self._peaks: dict[str, Peak] = {}
         self._built: tuple[str, dict[str, Any]] | None = None
 
-    def batch(self, args: SimpleNamespace) -> Any:
-        """One rank's largest micro-batch, padded as the trainer pads it."""
-        tokens = min(self.longest_row or args.max_seq_length, args.max_seq_length)
-        rows = [([0] * tokens, 0)] * (args.batch_size // args.ranks)
-        return next(trainer.iterate_batches(rows, len(rows), args.max_seq_length))
+    def budgets(self, args: SimpleNamespace) -> list[int]:
+        """Any machines that are added are like the smallest."""
+        given = list(self.budget) if isinstance(self.budget, Sequence) else [int(self.budget)]
+        return given + [min(given)] * (args.ranks - len(given))
+
+    def batch(self, args: SimpleNamespace, rank: int = 0) -> Any:
+        """A rank's largest micro-batch, padded as the trainer pads it."""
+        count = rows_by_rank(args.batch_size, args.ranks, args.row_shares)[rank]
+        limit = getattr(args, "tokens", None) or args.max_seq_length
+        tokens = getattr(args, "tokens", None) or min(self.longest_row or limit, limit)
+        return next(trainer.iterate_batches([([0] * tokens, 0)] * count, count, limit))
 
     def estimate(self, args: SimpleNamespace, stage: int) -> Estimate:
         built, options = self._build(args), optimizer_keywords(varied(args, zero_stage=stage))
         steps = args.grad_accumulation_steps
         return Estimate(built["model"], built["optimizer"], args.ranks, options, steps)
 
-    def costs(self, args: SimpleNamespace, stage: int) -> Costs:
-        key = (args.ranks, args.master_dtype, args.lean_state, args.grad_accumulation_steps, stage)
+    def costs(self, args: SimpleNamespace, stage: int, rank: int = 0) -> Costs:
+        key = _key(args, stage, without=("tokens", "batch_size", "grad_checkpoint"))
         if key not in self._costs:
-            self._costs[key] = self.estimate(args, stage).costs()
-        return self._costs[key]
+            self._costs[key] = _costs(self.estimate(args, stage), args)
+        return self._costs[key][rank % len(self._costs[key])]
 
-    def peak(self, args: SimpleNamespace, stage: int, skip_blocks: bool = True) -> Peak:
-        key = json.dumps([vars(args), stage, skip_blocks], sort_keys=True)
+    def peak(
+        self, args: SimpleNamespace, stage: int, skip_blocks: bool = True, rank: int = 0
+    ) -> Peak:
+        # An estimate is of rank 0, so the ring is turned until this rank is there.
+        shares = args.shares[rank:] + args.shares[:rank] if args.shares and stage else None
+        batch = self.batch(args, rank)
+        args = varied(args, shares=shares, offload=args.offload if stage else "none")
+        key = _key(args, stage, skip_blocks, batch[0].shape, without=("tokens",))
         if key not in self._peaks:
             # The proof that a head can run in chunks needs values, so the plan assumes it.
             ours = {"loss": partial(loss_by, lambda _: "")} if stage else {}
-            estimate, step = (
-                self.estimate(args, stage),
-                partial(compiled_step, self._build(args) | ours),
-            )
+            estimate = self.estimate(args, stage)
+            step = partial(compiled_step, self._build(args) | ours)
             self._built = None  # Tracing uses the model up.
             with _collector_paused():
-                self._peaks[key] = estimate.peak(step, self.batch(args), skip_blocks)
+                self._peaks[key] = estimate.peak(step, batch, skip_blocks)
         return self._peaks[key]
 
-    def fits(self, peak: int) -> bool:
-        return peak * MARGIN <= self.budget
+    def peaks(self, args: SimpleNamespace, stage: int) -> list[int]:
+        return [self.peak(args, stage, rank=rank).total for rank in range(args.ranks)]
+
+    def spares(self, args: SimpleNamespace, peaks: Sequence[int]) -> list[int]:
+        return [int(budget - peak * MARGIN) for budget, peak in zip(self.budgets(args), peaks)]
 
     def stages(self, args: SimpleNamespace) -> list[int]:
         """Those among which `auto` chooses."""
         return self.estimate(args, 3).exact_stages
 
+    def leanest(self, args: SimpleNamespace) -> SimpleNamespace:
+        """`args`, with frozen weights on disk if that is left to us and they are worth it."""
+        on_disk = varied(args, offload="frozen")
+        may = "offload" in self.free and args.offload == "none"
+        return on_disk if may and self.costs(on_disk, 3).disk.read else args
+
+    def may_share(self, args: SimpleNamespace) -> bool:
+        unlike = len(set(self.budgets(args))) > 1 or args.row_shares
+        return bool("shares" in self.free and unlike and args.ranks > 1)
+
     def choose(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
-        """Of the `stages` that fit, the one that sends least. Stage 3 keeps what it can."""
-        for stage in sorted(stages, key=lambda stage: self.costs(args, stage).bytes_sent):
-            costs = self.costs(args, stage)
-            if self.fits(costs.held.resting) and self.fits(peak := self.peak(args, stage).total):
-                if stage < 3:
-                    return Choice(stage, peak, costs.bytes_sent)
-                estimate = self.estimate(args, stage)
-                kept, budget = estimate.keep(int(self.budget - peak * MARGIN))
-                costs = estimate.costs()
-                return Choice(stage, peak + kept, costs.bytes_sent, costs.kept_units, budget)
-        return None
+        """The fastest set-up that fits: the one that moves least over the link and the disk."""
+        # Stage 3 never sends less than stage 2, and stage 2 updates faster than stage 1.
+        lower = (stage for stage in stages if stage < 3)
+        for stage in sorted(lower, key=lambda stage: (self.costs(args, stage).bytes_sent, -stage)):
+            if choice := self._shared_out(args, stage):
+                return choice
+        if 3 not in stages:
+            return None
+        choices = [self._shared_out(args, 3)]
+        if (on_disk := self.leanest(args)) is not args and (not choices[0] or args.ranks > 1):
+            choices.append(self._shared_out(on_disk, 3))
+        return min(filter(None, choices), key=self._seconds, default=None)
 
-    def advise(self, args: SimpleNamespace) -> tuple[SimpleNamespace, Choice] | None:
-        """The options nearest to `args` under which a stage fits."""
-        stages = self.stages(args)
-        if choice := self.choose(args, stages):
-            return args, choice
-        # Lean state comes first, because it loses less than having no masters does.
-        coarser: list[dict[str, Any]] = [{"lean_state": True}, {"master_dtype": "model"}]
-        for change in [{}, *([] if args.lean_state or args.master_dtype == "model" else coarser)]:
-            ladder = list(_leaner(varied(args, **change)))
-            if self.choose(ladder[-1], [3]):
-                return next((rung, c) for rung in ladder if (c := self.choose(rung, stages)))
-        return self._more_ranks(args, stages)
+    def _seconds(self, choice: Choice) -> float:
+        return choice.bytes_sent / self.link_rate + choice.bytes_read / _DISK_RATE
 
-    def _more_ranks(
-        self, args: SimpleNamespace, stages: list[int]
-    ) -> tuple[SimpleNamespace, Choice] | None:
-        rows = args.batch_size * args.grad_accumulation_steps
-        ranks, room = args.ranks, self.budget / MARGIN
-
-        def shards(options: SimpleNamespace) -> int:
-            held = self.costs(options, 3).held
-            return held.total - held.gathered
-
-        while ranks <= _MOST_RANKS:
-            lean = varied(args, ranks=ranks, batch_size=ranks, grad_checkpoint=True)
-            lean.grad_accumulation_steps = max(1, round(rows / ranks))
-            if choice := self.choose(lean, stages):
-                return lean, choice
-            # The shards fall as 1/ranks, and the rest of the peak stays.
-            rest = self.peak(lean, 3).total - shards(lean)
-            if rest >= room:
+    def _shared_out(self, args: SimpleNamespace, stage: int) -> Choice | None:
+        """With the shares given, or else with shares that follow the room on each rank."""
+        ranks, may_share = range(args.ranks), self.may_share(args)
+        at_rest = self.spares(args, [self.costs(args, stage, r).held.resting for r in ranks])
+        if (sum if may_share else min)(at_rest) < 0:
+            return None
+        # A piece's temporaries follow the shares too, so a first guess may need correcting.
+        for _ in range(3 if may_share else 1):
+            spares = self.spares(args, peaks := self.peaks(args, stage))
+            if min(spares) >= 0:
+                return self._filled(args, stage, peaks)
+            rooms = [spares[r] / MARGIN + self.costs(args, stage, r).shards for r in ranks]
+            if sum(spares) < 0 or min(rooms) <= 0:
                 break
-            ranks = max(ranks + 1, math.ceil(shards(lean) * ranks / (room - rest)))
+            args = varied(args, shares=[max(1, int(_SLOTS * room / sum(rooms))) for room in rooms])
         return None
+
+    def _filled(self, args: SimpleNamespace, stage: int, peaks: list[int]) -> Choice:
+        """With as many units kept as fit."""
+        estimate = self.estimate(args, stage)
+        kept, budgets = estimate.keep(self.spares(args, peaks))
+        costs = _costs(estimate, args)
+        moved = max(c.bytes_sent for c in costs), max(c.disk.read for c in costs)
+        peaks = [peak + more for peak, more in zip(peaks, kept)]
+        return Choice(stage, args.offload, args.shares, peaks, *moved, costs[0].kept_units, budgets)
 
     def _build(self, args: SimpleNamespace) -> dict[str, Any]:
-        key = json.dumps(vars(args), sort_keys=True)
+        key = _key(args, without=_NOT_BUILT)
         if self._built is None or self._built[0] != key:
             with rehearse(args.ranks):
                 self._built = key, self.outline.build(args)
         return self._built[1]
+
+
+def _costs(estimate: Estimate, args: SimpleNamespace) -> list[Costs]:
+    return [estimate.costs(rank) for rank in range(args.ranks if args.shares else 1)]
+
+
+def _key(args: SimpleNamespace, *more: Any, without: Collection[str]) -> str:
+    return json.dumps(
+        [{k: v for k, v in vars(args).items() if k not in without}, more], sort_keys=True
+    )
 
 
 @contextlib.contextmanager
@@ -147,13 +198,3 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
-
-
-def _leaner(args: SimpleNamespace) -> Iterator[SimpleNamespace]:
-    """`args`, then with checkpointing, then with ever smaller micro-batches for one update."""
-    yield args
-    micro = args.batch_size // args.ranks
-    for parts in (parts for parts in range(1, micro + 1) if micro % parts == 0):
-        accumulation = args.grad_accumulation_steps * parts
-        changes = {"batch_size": args.batch_size // parts, "grad_accumulation_steps": accumulation}
-        yield varied(args, grad_checkpoint=True, **changes)

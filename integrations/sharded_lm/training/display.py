@@ -1,6 +1,7 @@
 """What rank 0 prints, in the manner of mlx-lm's own display."""
 
 import contextlib
+import datetime
 import time
 from collections.abc import Iterator
 
@@ -10,11 +11,13 @@ from rich.console import Console
 from rich.markup import escape
 from rich.panel import Panel
 
+from sharded_lm.inputs.errors import printable
 from sharded_optim import ShardedOptimizer
 from sharded_optim.integration import Handle, progress, size_text
 
 _SECONDS_BETWEEN_BARS = 2.0
-_BAR = 30
+_SECONDS_OF_SILENCE = 30.0
+_BAR = 20
 
 
 def _print(renderable: object, wrap: bool = False) -> None:
@@ -25,7 +28,7 @@ def _print(renderable: object, wrap: bool = False) -> None:
 
 
 def say(verb: str, text: str) -> None:
-    _print(f"  [bold green]{verb}[/]  [grey50]{escape(text)}[/]")
+    _print(f"  [bold green]{verb}[/]  [grey50]{escape(printable(text))}[/]")
 
 
 def summary(optimizer: ShardedOptimizer, accumulation: int) -> None:
@@ -49,6 +52,41 @@ def summary(optimizer: ShardedOptimizer, accumulation: int) -> None:
     _print(panel, wrap=True)
 
 
+def _bar(fraction: float) -> str:
+    full = int(fraction * _BAR)
+    return f"[blue]{'█' * full}{'░' * (_BAR - full)} {fraction:4.0%}[/]"
+
+
+class Progress:
+    """A line for each report, and one in any long silence. Lines suit a launcher's pipe too."""
+
+    def __init__(self, done: int, iters: int) -> None:
+        self._iters, self._shown = iters, time.monotonic()
+        # The pace is taken from the end of the first step, which is slow, once there is a second.
+        self._marks = [(done, self._shown)]
+        self._width = len(f"{iters:,}")
+
+    def stepped(self, iteration: int) -> None:
+        if len(self._marks) == 1:
+            self._marks.append((iteration, time.monotonic()))
+        if time.monotonic() - self._shown > _SECONDS_OF_SILENCE:
+            self.trained(iteration)
+
+    def trained(self, iteration: int, loss: float | None = None, rate: float = 0) -> None:
+        first, then = next(mark for mark in reversed(self._marks) if mark[0] < iteration)
+        seconds = (time.monotonic() - then) / (iteration - first) * (self._iters - iteration)
+        figures = " " * 27 if loss is None else f"loss [bold]{loss:6.3f}[/]  {rate:8,.0f} tok/s"
+        left = datetime.timedelta(seconds=round(seconds))
+        self._line(iteration, f"{figures}  {_bar(iteration / self._iters)}  [grey50]{left} left[/]")
+
+    def validated(self, iteration: int, loss: float) -> None:
+        self._line(iteration, f"[bold magenta]val[/]  [bold]{loss:6.3f}[/]")
+
+    def _line(self, iteration: int, text: str) -> None:
+        self._shown = time.monotonic()
+        _print(f"  [grey50]iter {iteration:>{self._width},}/{self._iters:,}[/]  {text}")
+
+
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
     """Print a bar every few seconds of a load or save. Lines suit a launcher's pipe too."""
@@ -59,10 +97,8 @@ def showing_progress() -> Iterator[None]:
         if fraction == 0:
             shown = time.monotonic()
         elif time.monotonic() - shown > _SECONDS_BETWEEN_BARS:
-            shown, full = time.monotonic(), int(fraction * _BAR)
-            _print(
-                f"  [bold blue]{verb}[/]  [blue]{'█' * full}{'░' * (_BAR - full)} {fraction:4.0%}"
-            )
+            shown = time.monotonic()
+            _print(f"  [bold blue]{verb}[/]  {_bar(fraction)}")
 
     token = progress.listener.set(show)
     try:

@@ -1,6 +1,8 @@
 """One run of `sharded_lm.lora`: mlx-lm's own `run` and `train_model`, with our parts in them."""
 
+import contextlib
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,11 +19,12 @@ from sharded_lm.compat.reuse import rebound
 from sharded_lm.head.loss import loss
 from sharded_lm.inputs import checks, data, options
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.findings import Findings
 from sharded_lm.inputs.trainable import check_not_merged, unfreeze
 from sharded_lm.planning import auto
-from sharded_lm.training import display
-from sharded_lm.training.output import check_writable
-from sharded_lm.training.train import run_trainer
+from sharded_lm.training import display, folder
+from sharded_lm.training.batches import Weighing
+from sharded_lm.training.run import Run, Settings
 from sharded_optim import ShardedOptimizer, shard
 from sharded_optim.integration import FOR_RUNNING, Cluster, files
 
@@ -32,40 +35,66 @@ _LOCAL_OPTIONS = {
     *("report_to", "project_name", "clear_cache_threshold"),
     *(name for name, option in options.OPTIONS.items() if option.per_rank),
 }
-# Off by default, so whoever sets one expects an effect, and stage 0 would ignore it.
-_NEED_SHARDING = [
-    n for n, o in options.OPTIONS.items() if o.default in (None, False, "none") and not o.per_rank
-]
 
 
 class Job:
-    def __init__(self, args: SimpleNamespace, cluster: Cluster) -> None:
+    """`held` keeps the output folder's lock."""
+
+    def __init__(
+        self,
+        args: SimpleNamespace,
+        given: set[str],
+        findings: Findings,
+        cluster: Cluster,
+        held: contextlib.ExitStack,
+    ) -> None:
         self.args, self.cluster = args, cluster
-        self.optimizer: ShardedOptimizer | None = None
+        self.records: data.Records | None = None
+        self.training: Run | None = None
         # Until the model is loaded, an error here can still be sent to the other ranks.
         self.prepared = self.merges = False
         with cluster.together(READING):
-            checks.check_train_or_test(args)
-            checks.check_batch_size(args.batch_size, cluster.size)
-            for name in _NEED_SHARDING if args.zero_stage == 0 else ():
-                if getattr(args, name) != options.DEFAULTS[name]:
-                    raise InputError(f"{name} needs zero_stage 1, 2 or 3; stage 0 is stock mlx-lm")
-            checks.check_model(args.model)
-            checks.check_adapters(args)
-            self.records = data.read(args)
+            self._check(findings)
             if args.train and cluster.rank == 0:
-                check_writable(Path(args.adapter_path))
+                held.enter_context(folder.claimed(Path(args.adapter_path)))
+        free = auto.left_to_us(given)
         facts = {
             f"the option {name}": json.dumps(value, sort_keys=True)
             for name, value in vars(args).items()
             if name not in _LOCAL_OPTIONS
         }
-        for split, digest in self.records.digest().items() if self.records else ():
-            if args.test if split == "test" else args.train:
-                rows = len(getattr(self.records, split))
-                facts[f"the data in {split}.jsonl"] = f"{rows} rows with hash {digest[:8]}"
+        digests: dict[str, str] = self.records.digest() if self.records else {}
+        for split, digest in digests.items():
+            rows = len(getattr(self.records, split))
+            facts[f"the data in {split}.jsonl"] = f"{rows} rows with hash {digest[:8]}"
+        facts |= {"the options left to the automatic choice": str(free)}
         cluster.agree(READING, facts | ({} if self.records else {"the option data": args.data}))
-        self.keywords = options.optimizer_keywords(args) | auto.settle(args, cluster, display.say)
+        self.keywords = options.optimizer_keywords(args) | auto.settle(
+            args, free, cluster, display.say
+        )
+
+    def _check(self, findings: Findings) -> None:
+        """Each check runs unless a key that it reads is wrong already, and all are reported."""
+        args, ranks, wrong = self.args, self.cluster.size, findings.wrong()
+        checks_by_keys: dict[str, Callable[[], object]] = {
+            "train test": partial(checks.check_train_or_test, args),
+            "batch_size row_shares": partial(
+                checks.rows_by_rank, args.batch_size, ranks, args.row_shares
+            ),
+            "shares": partial(checks.check_shares, args.shares, ranks),
+            "iters epochs": partial(checks.check_updates, args),
+            "zero_stage": partial(checks.check_stage_zero, args),
+            "model": partial(checks.check_model, args.model),
+            "train adapter_path": partial(checks.check_adapters, args),
+            "data hf_dataset batch_size": lambda: setattr(self, "records", data.read(args)),
+        }
+        for keys, check in checks_by_keys.items():
+            try:
+                if wrong.isdisjoint(keys.split()):
+                    check()
+            except InputError as error:
+                findings.errors.append((keys, error))
+        findings.report()
 
     def run(self) -> None:
         run_stock = rebound(
@@ -97,6 +126,10 @@ class Job:
         train, valid, test = data.datasets(args, self.records, tokenizer)
         if self.records and args.train and not valid:
             display.say("note", "there is no valid.jsonl, so training goes without validation")
+        if args.train and args.epochs:
+            args.iters = data.iters_for(args, len(train))
+        if self.records:
+            data.try_odd_rows(args, self.records, (train, valid, test))
         return train, valid, test
 
     def _prepared(self) -> None:
@@ -110,25 +143,49 @@ class Job:
         check_not_merged(model, args.resume_adapter_file)
         self._prepared()
         if args.zero_stage == 0:
-            self._write_config()
+            with self.cluster.together("preparing the output folder"):
+                if self.cluster.rank == 0:
+                    weights = folder.weights_path(keywords["args"].adapter_file)
+                    folder.set_earlier_run_aside(weights, args.resume_adapter_file)
+                    self._write_config()
             trainer.train(model=model, optimizer=optimizer, **keywords)
             return
-        self.optimizer = ShardedOptimizer(optimizer, model, **self.keywords)
-        display.summary(self.optimizer, args.grad_accumulation_steps)
-        keywords |= {"model": model, "optimizer": self.optimizer, "loss": loss}
-        run_trainer(keywords, args.resume, args.keep_checkpoints, self._write_config, self.merges)
+        sharded = ShardedOptimizer(optimizer, model, **self.keywords)
+        display.summary(sharded, args.grad_accumulation_steps)
+        # `mlx_lm.lora` reads this option and does not pass it on.
+        keywords["args"].clear_cache_threshold = getattr(args, "clear_cache_threshold", 0)
+        ours = args.resume, args.keep_checkpoints, args.keep_best, args.row_shares, self.merges
+        self.training = Run(
+            keywords | {"model": model, "optimizer": sharded, "loss": loss}, Settings(*ours)
+        )
+        self.training(self._write_config, _refuse, args.resume_adapter_file)
 
     def _write_config(self) -> None:
-        with self.cluster.together("writing adapter_config.json"):
-            if self.cluster.rank == 0:
-                config = vars(self.args) | ({"fine_tune_type": "full"} if self.merges else {})
-                text = json.dumps(config, indent=4, sort_keys=True)
-                files.write_text(Path(self.args.adapter_path) / "adapter_config.json", text)
+        config = vars(self.args) | ({"fine_tune_type": "full"} if self.merges else {})
+        text = json.dumps(config, indent=4, sort_keys=True)
+        files.write_text(Path(self.args.adapter_path) / folder.CONFIG, text)
 
     def _test(self, args: SimpleNamespace, model: Module, test_set: Any) -> None:
         if not self.prepared:
             self._prepared()
             if args.zero_stage in (3, "auto") or args.offload != "none":
                 shard(model, **{name: self.keywords[name] for name in FOR_RUNNING})
-        evaluate = partial(trainer.evaluate, loss=loss) if args.zero_stage else trainer.evaluate
+        evaluate = self._evaluate if args.zero_stage else trainer.evaluate
         rebound(stock.evaluate_model, evaluate=evaluate)(args, model, test_set)
+
+    def _evaluate(self, **keywords: Any) -> float:
+        args, cluster = self.args, self.cluster
+        rows = args.row_shares and checks.rows_by_rank(
+            args.batch_size, cluster.size, args.row_shares
+        )
+        weighing = Weighing(loss, trainer.iterate_batches, cluster.rank, rows)
+        value: float = trainer.evaluate(
+            **keywords, loss=weighing.loss, iterate_batches=weighing.evaluation
+        )
+        if self.training:
+            self.training.metrics.finish(test_loss=value)
+        return value
+
+
+def _refuse(problem: str) -> None:
+    raise InputError(problem)

@@ -1,70 +1,71 @@
-"""`metrics.jsonl`: a row for each of the trainer's reports."""
+"""`metrics.jsonl` and its plot: a row for each of the trainer's reports."""
 
+import contextlib
+import datetime
 import json
 import math
-from collections.abc import Callable
+import time
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-from mlx_lm.tuner.callbacks import TrainingCallback
+from sharded_lm.training import plot
+from sharded_lm.training.folder import METRICS, PLOT
+from sharded_optim.integration import Cluster, files
 
-from sharded_optim import ShardedOptimizer
-from sharded_optim.integration import Handle, files
-
-_REPORTING = "writing metrics.jsonl"
-
-
-def _is_up_to(line: str, iteration: int) -> bool:
-    try:
-        return line.endswith("\n") and json.loads(line)["iteration"] <= iteration
-    except (ValueError, KeyError, TypeError):
-        return False
+REPORTING = "writing metrics.jsonl"
+_SECONDS_BETWEEN_PLOTS = 60
 
 
-class Metrics(TrainingCallback):
-    """Passes each report on to `wrapped`, with iterations counted from the run's true start."""
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    def __init__(
-        self,
-        optimizer: ShardedOptimizer,
-        folder: Path,
-        done: int,
-        wrapped: TrainingCallback | None,
-        after_validation: Callable[[], None],
-    ) -> None:
-        self.optimizer, self.cluster = optimizer, Handle(optimizer).cluster
-        self.path, self.done, self.wrapped = folder / "metrics.jsonl", done, wrapped
-        self.after_validation = after_validation
-        with self.cluster.together(_REPORTING), files.writing(self.path):
-            if self.cluster.rank == 0:
-                text = self.path.read_text(errors="replace") if self.path.exists() else ""
-                lines = text.splitlines(keepends=True)
-                files.write_text(
-                    self.path, "".join(line for line in lines if _is_up_to(line, done))
-                )
 
-    def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
-        info = train_info | {"iteration": train_info["iteration"] + self.done}
-        row = {
-            "iteration": info["iteration"],
-            "loss": info["train_loss"],
-            "grad_norm": self.optimizer.grad_norm.item(),
-            "learning_rate": info["learning_rate"],
-            "tokens_per_second": info["tokens_per_second"],
-            "skipped_steps": self.optimizer.skipped_steps,
-            "peak_bytes": max(self.cluster.share(_REPORTING, mx.get_peak_memory())),
-        }
-        with self.cluster.together(_REPORTING), files.writing(self.path):
-            if self.cluster.rank == 0:
-                with open(self.path, "a", encoding="utf-8") as file:
-                    finite = {k: v if math.isfinite(v) else None for k, v in row.items()}
-                    file.write(json.dumps(finite) + "\n")
-        if self.wrapped:
-            self.wrapped.on_train_loss_report(info)
+class Metrics:
+    """Every method is for all ranks. Rows after iteration `done` are dropped, to be made again."""
 
-    def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
-        if self.wrapped:
-            iteration = val_info["iteration"] + self.done
-            self.wrapped.on_val_loss_report(val_info | {"iteration": iteration})
-        self.after_validation()
+    def __init__(self, cluster: Cluster, folder: Path, done: int) -> None:
+        self._cluster, self._path = cluster, folder / METRICS
+        self._rows: list[dict[str, Any]] = []
+        self._validations: dict[str, float | None] = {}
+        self._plotted = time.monotonic()
+        with cluster.together(REPORTING), files.writing(self._path):
+            if cluster.rank == 0:
+                for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+                    with contextlib.suppress(ValueError, KeyError, TypeError):  # Torn by a kill.
+                        self._rows += (
+                            [row] if (row := json.loads(line))["iteration"] <= done else []
+                        )
+                self._rewrite()
+
+    def add_validation(self, iteration: int, loss: float) -> None:
+        """It goes into the next row, so that every row has a training loss."""
+        self._validations[str(iteration)] = _finite(loss)
+
+    def add(self, row: dict[str, Any]) -> None:
+        row = {key: _finite(value) for key, value in row.items()}
+        row["time"] = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+        if validations := self._validations:
+            row |= {"val_loss": [*validations.values()][-1], "validations": validations}
+        self._validations = {}
+        with self._cluster.together(REPORTING), files.writing(self._path):
+            if self._cluster.rank == 0:
+                self._rows.append(row)
+                with open(self._path, "a", encoding="utf-8") as file:
+                    file.write(json.dumps(row) + "\n")
+                if time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
+                    self._plot()
+
+    def finish(self, test_loss: float | None = None) -> None:
+        with self._cluster.together(REPORTING):
+            if self._rows and test_loss is not None:
+                self._rows[-1]["test_loss"] = _finite(test_loss)
+                self._rewrite()
+            if self._rows:
+                self._plot()
+
+    def _rewrite(self) -> None:
+        files.write_text(self._path, "".join(json.dumps(row) + "\n" for row in self._rows))
+
+    def _plot(self) -> None:
+        plot.draw(self._rows, self._path.with_name(PLOT))
+        self._plotted = time.monotonic()

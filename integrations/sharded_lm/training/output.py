@@ -2,53 +2,33 @@
 
 import contextlib
 import errno
-import itertools
 import json
+import math
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn import Module
 
-from sharded_lm.compat.adapters import adapter_config
 from sharded_lm.training import display
+from sharded_lm.training.folder import (
+    BEST,
+    BEST_LABEL,
+    CHECKPOINTS,
+    CONFIG,
+    check_writable,
+    saved_checkpoints,
+    set_earlier_run_aside,
+    unused_name,
+    weights_path,
+)
 from sharded_optim import CheckpointError, ShardedOptimizer
-from sharded_optim.integration import Handle, files, size_text, warn
+from sharded_optim.integration import Handle, files, size_text
 
 _PREPARING = "preparing the output folder"
+_KEEPING = "keeping the best weights"
 _PARTIAL_WEIGHTS = ".[0-9]*_adapters.safetensors.partial"
-
-
-def check_writable(folder: Path) -> None:
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b"0")
-
-
-def write_adapter_config(model: Module, adapter_file: str | Path) -> None:
-    """This rank alone: what mlx-lm needs to load the weights. Other keys in the file are kept."""
-    path, config = Path(adapter_file).with_name("adapter_config.json"), adapter_config(model)
-    if config is None:
-        warn(
-            "mlx-lm cannot describe these adapters, so no adapter_config.json is written. Load the "
-            "weights with load_weights(file, strict=False) into a model that is set up as this one."
-        )
-        return
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        config = json.loads(path.read_bytes()) | config
-    check_writable(path.parent)
-    files.write_text(path, json.dumps(config, indent=4, sort_keys=True))
-
-
-def _set_aside(path: Path, why: str) -> Path:
-    names = (path.with_name(f"{path.name}.{why}-{n}") for n in itertools.count(1))
-    aside = next(name for name in names if not name.exists())
-    files.publish(path, aside)
-    return aside
 
 
 class Output:
@@ -57,9 +37,9 @@ class Output:
     def __init__(self, optimizer: ShardedOptimizer, adapter_file: str | Path, keep: int) -> None:
         self.optimizer, self.handle, self.keep = optimizer, Handle(optimizer), keep
         self.cluster = self.handle.cluster
-        self.weights = Path(f"{str(adapter_file).removesuffix('.safetensors')}.safetensors")
+        self.weights = weights_path(adapter_file)
         self.folder = self.weights.parent
-        self.checkpoints = self.folder / "checkpoints"
+        self.checkpoints = self.folder / CHECKPOINTS
         # If set, the main weights file has these in the place of the adapters.
         self.merged: Mapping[str, Callable[[], dict[str, mx.array]]] | None = None
 
@@ -85,12 +65,10 @@ class Output:
             if self.cluster.rank == 0 and (lack := self._lack(saves)):
                 display.say("note", f"in {self.folder}, this run's saves will take {lack}")
 
-    def start_afresh(self) -> None:
-        with self.cluster.together(_PREPARING), files.writing(self.checkpoints):
-            if self.cluster.rank == 0 and self._saved():
-                aside = _set_aside(self.checkpoints, "earlier")
-                display.say("note", f"moved an earlier run's checkpoints to {aside}")
-                display.say("note", "to continue that run, move them back and pass --resume")
+    def start_afresh(self, start: str | None) -> None:
+        with self.cluster.together(_PREPARING):
+            if self.cluster.rank == 0:
+                set_earlier_run_aside(self.weights, start)
 
     def resume(self) -> Any | None:
         """Load the newest whole checkpoint and return its `extra`, or None if there is none."""
@@ -106,7 +84,8 @@ class Output:
             with self.cluster.together(_PREPARING), files.writing(self.checkpoints):
                 for bad, why in failures if self.cluster.rank == 0 else ():
                     # Out of the way, or it would count among the newest that are kept.
-                    aside = _set_aside(bad, "unusable")
+                    aside = unused_name(self.checkpoints, f"{bad.name}.unusable")
+                    files.publish(bad, aside)
                     display.say("note", f"{why} Moved it to {aside.name}.")
                     display.say("note", f"falling back to the older checkpoint {folder.name}")
             return {} if extra is None else extra
@@ -120,6 +99,36 @@ class Output:
             self.handle.save_weights(numbered)
         self.handle.save_weights([self.weights, *([] if self.merged else numbered)], self.merged)
         display.say("save", (numbered or [self.weights])[0].name)
+
+    def keep_if_best(self, iteration: int, loss: float) -> None:
+        """`best/` loads as the folder itself does. Its label outlives a resume."""
+        best, lowest = self.folder / BEST, math.inf
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            lowest = json.loads((best / BEST_LABEL).read_bytes())["val_loss"]
+        if not self.cluster.share(_KEEPING, loss < lowest)[0]:
+            return
+        with self.cluster.together(_KEEPING), files.writing(best):
+            if self.cluster.rank == 0:
+                best.mkdir(exist_ok=True)
+                (best / BEST_LABEL).unlink(missing_ok=True)
+                if (self.folder / CONFIG).exists():
+                    files.write_text(best / CONFIG, (self.folder / CONFIG).read_text("utf-8"))
+        self.handle.save_weights([best / self.weights.name], self.merged)
+        with self.cluster.together(_KEEPING):
+            if self.cluster.rank == 0:
+                label = json.dumps({"iteration": iteration, "val_loss": loss})
+                files.write_text(best / BEST_LABEL, label)
+        display.say("save", f"{BEST}/{self.weights.name}")
+
+    def configured_scale(self) -> float | None:
+        """The adapters' scale in the folder's `adapter_config.json`."""
+        scale = None
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            scale = float(
+                json.loads((self.folder / CONFIG).read_bytes())["lora_parameters"]["scale"]
+            )
+        first: float | None = self.cluster.share(_PREPARING, scale)[0]
+        return first
 
     def save_checkpoint(self, iteration: int, extra: Any) -> None:
         folder = self.checkpoints / f"{iteration:07d}"
@@ -139,7 +148,4 @@ class Output:
         return f"{size_text(needed)}, and {size_text(free)} is free" if needed > free else None
 
     def _saved(self) -> list[Path]:
-        found = (
-            path for path in self.checkpoints.glob("*") if path.name.isdecimal() and path.is_dir()
-        )
-        return sorted(found, key=lambda path: int(path.name))
+        return saved_checkpoints(self.folder)

@@ -1,5 +1,6 @@
 """A run's place in its data and its random streams, and the way back to it."""
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sharded_lm.compat.datasets import digest_of
 from sharded_lm.training import display
 from sharded_optim.integration import Cluster, random_words, set_random_key
 
@@ -34,6 +36,12 @@ class Position:
             "train_rows": len(train_set) if hasattr(train_set, "__len__") else None,
             "steps_per_eval": args.steps_per_eval if valid_set else None,
         }
+        self._digest = digest_of(train_set) if cluster.rank == 0 else None
+
+    def check_same_draws(self) -> None:
+        """All ranks: under row shares, each takes its rows from the same batches."""
+        seed = f"hash {zlib.crc32(repr(self._numpy).encode()):08x}"
+        self.cluster.agree("starting to train", {"the seed of numpy's generator": seed})
 
     def updated(self, iteration: int) -> None:
         self.iteration, self._key = iteration, random_words()
@@ -48,7 +56,8 @@ class Position:
     def export(self) -> dict[str, Any]:
         """All ranks: what a checkpoint must hold."""
         ranks = self.cluster.share("saving a checkpoint", {"mlx": self._key, "numpy": self._numpy})
-        return {"iteration": self.iteration, "data": self._shape, "random": ranks}
+        data = self._shape | {"train_sha256": self._digest}
+        return {"iteration": self.iteration, "data": data, "random": ranks}
 
     def restore(self, saved: dict[str, Any]) -> None:
         mine = saved["random"][self.cluster.rank % len(saved["random"])]
@@ -56,6 +65,8 @@ class Position:
         for name, now in self._shape.items():
             if (then := saved["data"].get(name, now)) != now:
                 display.say("note", f"{name} was {then} and is {now}, so the data's order changes")
+        if (then := saved["data"].get("train_sha256")) and self._digest not in (None, then):
+            display.say("note", "the training data is not the data that the checkpoint was made on")
 
     def batches(self, iterate_batches: Batches, **keywords: Any) -> Iterator[Any]:
         """The training batches from here on."""
@@ -69,7 +80,7 @@ class Position:
         validation = {k: v for k, v in keywords.items() if k != "loop"} | {
             "dataset": self.valid_set
         }
-        count = None if self.args.val_batches == -1 else self.args.val_batches
+        count = None if self.args.val_batches == -1 else max(0, self.args.val_batches)
         for iteration, _ in zip(range(1, self.iteration + 1), batches):
             if self._validates(iteration):
                 deque(islice(iterate_batches(**validation), count), maxlen=0)

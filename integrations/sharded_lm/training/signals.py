@@ -1,16 +1,61 @@
-"""SIGTERM and Ctrl-C: the first asks all ranks to stop at the next update, a second exits."""
+"""A signal, or output that no one reads any more, stops all ranks at the next update."""
 
 import contextlib
+import errno
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
+from sharded_lm.inputs.errors import printable
 from sharded_optim.integration import Cluster
 
 
+class _Unfailing:
+    """A stream that, once it cannot be written, calls `on_failure` and drops what it is given."""
+
+    def __init__(self, stream: TextIO, on_failure: Callable[[], None]) -> None:
+        self._stream, self._on_failure = stream, on_failure
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, operation: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            operation(*arguments)
+        except OSError as error:
+            if error.errno != errno.EAGAIN:  # That reader is only slow.
+                self._on_failure()
+                # Or Python's own last flush would fail, and with it the exit status.
+                with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def _announce(rank: int, number: int, saves: str) -> None:
+    text = f"\nRank {rank}: stopping at the next update, to save {printable(saves)}."
+    text += " Again to exit now.\n"
+    with contextlib.suppress(OSError):
+        if number == signal.SIGINT and not os.isatty(2):
+            # Ctrl-C has also ended any launcher, which was passing our output on to the terminal.
+            with open("/dev/tty", "w", encoding="utf-8") as terminal:
+                terminal.write(text)
+    with contextlib.suppress(OSError):
+        if rank == 0:
+            os.write(2, text.encode())
+
+
 @contextlib.contextmanager
-def stopping_gently(cluster: Cluster) -> Iterator[None]:
+def stopping_gently(cluster: Cluster, saves: str) -> Iterator[None]:
+    """A second SIGTERM or Ctrl-C exits at once. `saves` tells the user what to wait for."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -23,23 +68,28 @@ def stopping_gently(cluster: Cluster) -> Iterator[None]:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
 
+    def stop() -> None:
+        cluster.wants_stop = True
+
     def listen() -> None:
+        asked = False
         while number := os.read(reader, 1):
-            if number[0] not in numbers or (cluster.wants_stop and number[0] == signal.SIGHUP):
-                continue
-            if cluster.wants_stop:
-                os._exit(128 + number[0])
-            cluster.wants_stop = True
-            with contextlib.suppress(OSError):
-                text = f"Rank {cluster.rank}: stopping at the next update. Again to exit now.\n"
-                os.write(2, text.encode())
+            if number[0] in numbers:
+                stop()
+            if number[0] in (signal.SIGTERM, signal.SIGINT):
+                if asked:
+                    os._exit(128 + number[0])
+                asked = True
+                _announce(cluster.rank, number[0], saves)
 
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()
     pipe_before = signal.set_wakeup_fd(writer)
     handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    streams: Any = _Unfailing(sys.stdout, stop), _Unfailing(sys.stderr, stop)
     try:
-        yield
+        with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
+            yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)

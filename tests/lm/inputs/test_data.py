@@ -1,7 +1,10 @@
 import json
 import os
+import sys
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,8 +27,10 @@ class Tokenizer:
     def encode(self, text):
         return list(text.encode())
 
-    def apply_chat_template(self, messages, **_):
-        return self.encode(json.dumps(messages))
+    def apply_chat_template(self, messages, tools=None, **_):
+        """As strict as a template can be."""
+        texts = [m["role"] + (m["content"] if "tool_calls" not in m else "") for m in messages]
+        return self.encode(texts[0] + "".join(texts + [repr({**tool}) for tool in tools or ()]))
 
 
 def options(folder, **changes):
@@ -38,9 +43,16 @@ def lines(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
+def load(args, tokenizer=None):
+    records = data.read(args)
+    sets = data.datasets(args, records, tokenizer or Tokenizer())
+    data.try_odd_rows(args, records, sets)
+    return sets
+
+
 def message(args):
     with pytest.raises(InputError) as caught:
-        data.read(args)
+        load(args)
     assert len(str(caught.value).splitlines()) == 1
     return str(caught.value)
 
@@ -85,7 +97,7 @@ def test_the_example_data_is_valid_and_its_splits_are_disjoint():
     ],
 )
 def test_datasets_equal_mlx_lms(write, row, changes):
-    args = write(lines(row, row), None, lines(row), **changes)
+    args = write(lines(row, row), None, lines(row), test=True, **changes)
     ours, theirs = (
         [(type(split), [split.process(row) for row in split]) for split in splits]
         for splits in (
@@ -108,8 +120,7 @@ def test_datasets_equal_mlx_lms(write, row, changes):
         (TEXT, '["a"]', "not a JSON object"),
         (TEXT, '{"txt": "a"}', "'text' is missing (found 'txt')"),
         (TEXT, '{"text": 3}', "'text' is not a string"),
-        (TEXT, '{"text": " "}', "empty"),
-        (TEXT, '{"text": "a", "text": "b"}', "appears twice"),
+        (TEXT, '{"text": ""}', "empty"),
         (TEXT, '{"text": "\\ud83d"}', "half of a character"),
         (TEXT, '{"n": ' + "9" * 5000 + "}", "too many digits"),
         (TEXT, '{"n": ' + "[" * 100 + "]" * 100 + "}", "limit of 100 levels"),
@@ -119,8 +130,7 @@ def test_datasets_equal_mlx_lms(write, row, changes):
         (PAIR, '{"prompt": "a", "completion": "b", "tools": "c"}', "'tools' is not a list"),
         (CHAT, '{"messages": []}', "not a list of messages"),
         (CHAT, '{"messages": [{"from": "human"}]}', "message 1 has no 'role'"),
-        (CHAT, '{"messages": [{"role": "user"}]}', "message 1 has no text"),
-        (CHAT, '{"messages": [{"role": "user", "content": ""}]}', "empty"),
+        (CHAT, '{"messages": [{"role": "user"}]}', "'content' of message 1 is not a string"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -129,6 +139,53 @@ def test_a_broken_line_gives_its_file_and_number(write, first, broken, expected)
     found = message(write(lines(first), lines(first).encode() + b"\r\n" + broken + b"\n"))
     assert "valid.jsonl:3: " in found
     assert expected in found
+
+
+def test_a_broken_row_is_an_error_only_if_the_run_would_draw_it(write):
+    content, verdicts = lines(*[TEXT] * 5, {"txt": "a"}), []
+    for seed in range(8):
+        np.random.seed(seed)
+        order = np.random.permutation(6).tolist()
+        np.random.seed(seed)
+        if drawn := 5 in order[:3]:
+            assert "train.jsonl:6" in message(write(content, iters=3))
+        else:
+            with pytest.warns(RuntimeWarning, match=r"never draws: 1.*train.jsonl:6"):
+                load(write(content, iters=3))
+        verdicts.append(drawn)
+        assert np.random.permutation(6).tolist() == order
+    assert set(verdicts) == {True, False}
+
+
+def test_a_split_that_the_run_does_not_use_is_not_read(write):
+    assert data.read(write(lines(TEXT), None, "{broken")).test == []
+    assert data.read(write("{broken", "{broken", lines(TEXT), train=False, test=True)).test
+
+
+def test_letter_case_of_files_and_fields_does_not_matter(tmp_path):
+    loud = {"Messages": [{"ROLE": m["role"], "Content": m["content"]} for m in CHAT["messages"]]}
+    (tmp_path / "Train.JSONL").write_text(lines(loud, CHAT))
+    assert data.read(options(tmp_path)).train == [CHAT, CHAT]
+    (tmp_path / "Train.JSONL").write_text(lines({"TEXT": "a", "Text": "b"}))
+    assert "found 'TEXT', 'Text'" in message(options(tmp_path))
+    (tmp_path / "Train.JSONL").write_text(lines(CHAT).replace("user", "User"))
+    with pytest.warns(RuntimeWarning, match="the role 'User'"):
+        data.read(options(tmp_path))
+
+
+def test_checking_does_work_in_proportion_to_the_rows(write):
+    def cost(rows):
+        args, calls = write(lines(*[CHAT, {"messages": CHAT["messages"][:1]}] * rows)), [0]
+        tracemalloc.start()
+        sys.setprofile(lambda *_: calls.__setitem__(0, calls[0] + 1))
+        try:
+            load(args)
+            return calls[0], tracemalloc.get_traced_memory()[1]
+        finally:
+            sys.setprofile(None)
+            tracemalloc.stop()
+
+    assert all(large <= 10.2 * small for small, large in zip(cost(200), cost(2000)))
 
 
 def test_a_cut_utf16_file_gives_the_line(write):
@@ -203,7 +260,7 @@ def test_past_a_size_limit_is_refused(write, monkeypatch):
 
 def test_digest_tells_which_split_differs(write):
     def digest(*test):
-        return data.read(write(lines(TEXT), None, lines(*test))).digest()
+        return data.read(write(lines(TEXT), None, lines(*test), test=True)).digest()
 
     a, b = {"text": "a"}, {"text": "b"}
     first = digest(a, b)
@@ -245,9 +302,8 @@ def test_a_damaged_line_is_usable_or_refused_by_number(write, row, start, length
     start %= len(clean)
     args = write(clean + clean[:start] + insert + clean[start + length :])
     try:
-        records = data.read(args)
+        train, _, _ = load(args)
     except InputError as error:
         assert "train.jsonl:2: " in str(error) or "train.jsonl:3: " in str(error)
     else:
-        train, _, _ = data.datasets(args, records, Tokenizer())
         assert all(train.process(row)[0] for row in train)

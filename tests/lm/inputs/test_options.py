@@ -19,6 +19,7 @@ from sharded_lm.inputs.options import (
     parse_size,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 CONFIG = """\
@@ -78,7 +79,7 @@ def message(call, *args, **keywords):
 
 def test_defaults_are_mlx_lms_and_ours():
     assert vars(parse([])) == lora.CONFIG_DEFAULTS | {
-        "zero_stage": 3,
+        "zero_stage": "auto",
         "resume": False,
         "keep_checkpoints": 2,
         "master_dtype": "float32",
@@ -90,6 +91,12 @@ def test_defaults_are_mlx_lms_and_ours():
         "units": None,
         "lean_state": False,
         "trainable": None,
+        "offload": "none",
+        "offload_dir": None,
+        "shares": None,
+        "row_shares": None,
+        "epochs": None,
+        "keep_best": False,
     }
 
 
@@ -120,19 +127,20 @@ def test_our_flags():
     flags = (
         "--zero-stage auto --resume --keep-checkpoints 0 --master-dtype model --compute-dtype bf16 "
         "--reduce-dtype=FP32 --max-grad-norm 1 --memory-budget 1.5GiB --timeout 30 --units a.* b"
-        " --lean-state --trainable c,d"
+        " --lean-state --trainable c,d --offload All --offload-dir d --shares 16GB,64GB"
+        " --row-shares 1:3 --epochs 1.5 --keep-best"
     )
     args = parse(flags.split())
     assert [getattr(args, key) for key in DEFAULTS] == [
         *("auto", True, 0, "model", "bfloat16", "float32", 1.0, 3 * 2**29, 30.0),
-        *(["a.*", "b"], True, ["c", "d"]),
+        *(["a.*", "b"], True, "all", "d", [16e9, 64e9], ["c", "d"], [1, 3], 1.5, True),
     ]
 
 
-def test_help_warns_that_the_default_stage_may_change(capsys):
+def test_help_gives_the_default_stage(capsys):
     with pytest.raises(SystemExit, match="0"):
         parse(["--help"])
-    assert "may become auto" in " ".join(capsys.readouterr().out.split())
+    assert "Default is auto" in " ".join(capsys.readouterr().out.split())
 
 
 def test_config_gives_the_values_that_mlx_lm_reads(load):
@@ -212,6 +220,56 @@ def test_other_spellings_give_the_same_options(load, old, new):
     assert as_json(load(CONFIG.replace(old, new))) == as_json(load(CONFIG))
 
 
+def read_with_warnings(load, content):
+    with pytest.warns(RuntimeWarning) as caught:
+        args = load(content)
+    return args, [str(warning.message) for warning in caught]
+
+
+def test_keys_that_stock_ignores_get_one_warning_with_what_was_meant(load):
+    args, (warning,) = read_with_warnings(
+        load,
+        'lora_layers: 2\nuse_dora: false\nstage: sft\nrank: 2\n"\\e[2J": 1\n'
+        "lora_parameters: {rank: 4, alpha: 16, scale: 4.0, dropout: 0.0}",
+    )
+    assert (args.num_layers, args.lora_parameters) == (16, dict(rank=4, scale=4, dropout=0))
+    assert "lora_layers (did you mean 'num_layers'?), use_dora (" in warning
+    assert "lora_parameters.alpha (mlx-lm reads 'scale', which is alpha / rank)" in warning
+    assert "indent it under 'lora_parameters'" in warning and warning.isprintable()
+
+
+@pytest.mark.parametrize(
+    ("content", "key", "value", "said"),
+    [
+        ("grad-checkpoint: true", "grad_checkpoint", True, "mlx_lm.lora would ignore it"),
+        ("iters: 1\nseed: 0\niters: 2", "iters", 2, ":3: iters: set more than once"),
+        ("batch_size: 1\nbatch-size: 2", "batch_size", 1, "it repeats 'batch_size'"),
+        ("iters: 0", "iters", 0, "saved untrained"),
+        ("num_layers: 0", "num_layers", 0, "-1 for that"),
+        ("iters: 5\nepochs: 3", "epochs", None, "'iters' is set"),
+        ("mask_prompt: 'false'", "mask_prompt", False, "any quoted text as true"),
+        ("test_batches: all", "test_batches", 500, "does not use it"),
+        ("optimizer_config: {sgd: {nesterov: 7}}", "optimizer", "adam", "does not use it"),
+    ],
+)
+def test_what_stock_takes_is_taken_with_a_warning(load, content, key, value, said):
+    args, (warning,) = read_with_warnings(load, content)
+    assert getattr(args, key) == value and said in warning
+
+
+def test_stocks_abbreviations_work():
+    args = parse(["--batch", "3", "--it=7", "--resume", "w.safetensors"])
+    assert (args.batch_size, args.iters) == (3, 7)
+    assert (args.resume, args.resume_adapter_file) == (False, "w.safetensors")
+
+
+def test_all_errors_come_in_one_run(load):
+    with pytest.raises(InputError) as caught:
+        load("iters: x\nzero_stag: 1\nlora_parameters: {rank: 0, dropout: 2}", "--seed=x")
+    places = ["--seed", ":1: iters", ":2: zero_stag", ".rank", ".dropout"]
+    assert [place in line for place, line in zip(places, caught.value.problems)] == [True] * 5
+
+
 def test_names_stay_as_written(load):
     args = load("project_name: no\nadapter_path: 1.10\nmodel: 2024-01-01\nunits: 'layers.[0,1]'")
     assert (args.project_name, args.adapter_path, args.model) == ("no", "1.10", "2024-01-01")
@@ -232,18 +290,20 @@ def test_partial_sections_keep_the_other_defaults(load):
             ":2: lora_parameters.rnak: unknown key; did you mean 'rank'",
         ),
         ("lora_parameters: {alpha: 16}", "reads 'scale'"),
-        ("lora_parameters:\nrank: 4", "indent it under 'lora_parameters'"),
-        ("optimizer_config: {adamw: {weight_decy: 0}}", "did you mean 'weight_decay'"),
+        (
+            "optimizer: adamw\noptimizer_config: {adamw: {weight_decy: 0}}",
+            "did you mean 'weight_decay'",
+        ),
         ("optimizer_config: {adam: {betas: 0.9}}", "two numbers"),
-        ("iters: 1\nseed: 0\niters: 2", ":3: iters: already set on line 1"),
-        ("zero_stage: 1\nzero-stage: 2", ":2: zero-stage: repeats 'zero_stage'"),
+        ("stage: 2", "did you mean 'zero_stage'?"),
+        ("lean_stat: true", "did you mean 'lean_state'?"),
+        ("shares: 1,0", "above 0 for each rank"),
         ("zero_stage: 4", "expected 0, 1, 2, 3 or auto, found '4'"),
         ("zero_stage: true", "expected 0, 1, 2, 3 or auto"),
         ("batch_size: 0", ":1: batch_size: expected a whole number, 1 or more"),
         ("batch_size: 2.5", "whole number"),
         ("batch_size: [4]", "found a list"),
         ("save_every: 0", "1 or more"),
-        ("num_layers: 0", "-1 for all"),
         ("iters: 1,000", "without separators"),
         ("iters: 1.000", "without separators"),
         ("learning_rate: 0,001", "no commas"),
@@ -285,11 +345,10 @@ def test_a_bad_config_names_the_place_and_the_fix(load, content, expected):
     [
         ("--zero-stag 3", "did you mean --zero-stage?"),
         ("--zero_stage=3", "did you mean --zero-stage?"),
-        ("--batch 3", "did you mean --batch-size?"),
+        ("--btach-size 3", "did you mean --batch-size?"),
+        ("--epochs 2 --iters 3", "give only one"),
         ("--lr 1", "did you mean --learning-rate?"),
         ("--lr-schedule x", "only in the --config file"),
-        ("--resume w.safetensors", "use --resume-adapter-file"),
-        ("--resume=w.safetensors", "use --resume-adapter-file"),
         ("--batch-size 0", "--batch-size: expected a whole number, 1 or more"),
         ("--iters", "expected one argument"),
         ("--memory-budget 3XB", "such as 24GB"),
@@ -371,10 +430,10 @@ def test_any_spelling_reads_back_its_values(load, options, encoding, newline, qu
     st.integers(0, 12),
     st.binary(max_size=3) | st.text(":-[]{}&*!|>'\"#%?,<~\\ \t\n019e.", max_size=4).map(str.encode),
 )
-def test_a_damaged_config_is_read_or_refused_in_one_line(load, start, length, insert):
+def test_a_damaged_config_is_read_or_refused_by_place(load, start, length, insert):
     clean = CONFIG.encode()
     try:
         as_json(load(clean[:start] + insert + clean[start + length :]))
     except InputError as error:
         assert "run.yaml" in str(error)
-        assert len(str(error).splitlines()) == 1
+        assert all("run.yaml" in line for line in str(error).splitlines())

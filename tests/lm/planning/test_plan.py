@@ -1,6 +1,7 @@
 """The command `sharded_lm.plan`, and the planner behind `--zero-stage auto`."""
 
 import json
+import re
 import shutil
 import struct
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from mlx_lm.models import llama
 
 from examples.benchmarks import plan_accuracy as accuracy
 from sharded_lm import plan
+from sharded_lm.planning.advice import advise, longest_row
 from sharded_lm.planning.planner import MARGIN, Planner
 from tests.support.tiny_model import CONFIG, DATA, write_model
 
@@ -50,7 +52,9 @@ def test_a_70b_model_is_planned_from_its_headers_with_no_memory(tmp_path, capsys
     count = write_headers(tmp_path, "BF16", **sizes, **heads, vocab_size=128256)
     before = mx.get_active_memory()
     mx.reset_peak_memory()
-    plan.main(["--model", str(tmp_path), "--ranks", "4", "--memory", "96GB", "--json"])
+    plan.main(
+        ["--model", str(tmp_path), "--ranks", "4", "--memory", "96GB", "--json", "--offload=none"]
+    )
     assert mx.get_peak_memory() - before < 50e6
     result = json.loads(capsys.readouterr().out)
     stages = result["stages"]
@@ -69,6 +73,69 @@ def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
     for label in ("masters", "optimizer state", "gathered units", "activations", "Thunderbolt"):
         assert label in text
     assert "--zero-stage 2 --batch-size 4" in text
+
+
+@pytest.mark.parametrize("config", [{}, {"quantization": {"group_size": 32, "bits": 4}}])
+def test_a_config_alone_gives_the_same_plan(config, tmp_path):
+    model = write_model(tmp_path, torch_dtype="bfloat16", **config)
+    args = options(model / "config.json", "--num-layers 2 --max-seq-length 64")
+    with_files = Planner(args, 0).peak(args, 3)
+    (model / "model.safetensors").unlink()
+    assert Planner(args, 0).peak(args, 3) == with_files
+
+
+def test_unlike_machines_get_shares_and_a_bar_each(small, capsys):
+    more = f"{FULL} --batch-size 2 --max-seq-length 32"
+    plan.main(["--model", str(small), "--memory", "60MB,160MB", *more.split()])
+    text = capsys.readouterr().out
+    small_share, large_share = map(int, re.search(r"--shares (\d+),(\d+)", text).groups())
+    assert 2 * small_share < large_share and "--grad-checkpoint" not in text
+    assert re.search(r"rank 0 +█+░* .* of 60.00 MB\n  stock +█+▓+ .*does not fit", text)
+    assert re.search(r"rank 1 +█+░* .* of 160.00 MB", text)
+
+
+def test_the_longest_row_fits_and_a_longer_one_does_not(small):
+    args = options(small, "--num-layers -1 --batch-size 2 --max-seq-length 64")
+    planner = Planner(args, 400e6)
+    args.tokens = longest_row(planner, args)
+    assert args.tokens > 64 and planner.choose(args, [3])
+    args.tokens = int(1.06 * args.tokens) + 32
+    assert not planner.choose(args, [3])
+
+
+def test_a_frozen_base_goes_to_disk_only_if_it_must_and_may(small):
+    args = options(small, "--ranks 1 --num-layers 2 --batch-size 1 --max-seq-length 32")
+    choices = [Planner(args, b, args.free).choose(args, [1, 2, 3]) for b in (1e9, 25e6)]
+    assert [(choice.stage, choice.offload) for choice in choices] == [(2, "none"), (3, "frozen")]
+    assert Planner(args, 25e6).choose(args, [1, 2, 3]) is None
+
+
+def test_all_state_on_disk_is_advised_but_never_chosen(small):
+    args = options(small, f"{FULL} --ranks 1 --batch-size 1 --max-seq-length 32 --memory 55MB")
+    assert Planner(args, 55e6, args.free).choose(args, [1, 2, 3]) is None
+    result = plan.report(args)
+    disk, trained = result["disk"], result["stages"]["0"]["gradients_bytes"]
+    assert result["advice"]["offload"] == "all"
+    assert disk["space_bytes"] == disk["written_bytes"] == pytest.approx(4 * trained, rel=0.01)
+    assert disk["run_written_bytes"] == pytest.approx((4 * 1001 + 5 * 10) * trained, rel=0.01)
+    assert "write" in plan.as_text(result) and disk["seconds"] > 0
+
+
+def test_logits_and_attention_are_rows_of_their_own(tmp_path):
+    write_headers(tmp_path, vocab_size=5000)
+    args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 1025")
+    stock, ours = (Planner(args, 0).peak(args, stage) for stage in (0, 3))
+    assert stock.logits >= 2 * 4 * 1024 * 5000 > 4 * ours.logits > 0
+    assert ours.attention >= 3 * 2 * 4 * 1024**2
+
+
+def test_a_recurrent_layer_is_traced_folded_to_the_same_peak(tmp_path):
+    config = accuracy.HYBRID | {"num_hidden_layers": 2, "full_attention_interval": 2}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | config))
+    args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 250")
+    planner = Planner(args, 0)
+    quick, whole = planner.peak(args, 3), planner.peak(args, 3, skip_blocks=False)
+    assert quick.total == pytest.approx(whole.total, rel=0.1) and quick != whole
 
 
 def test_a_hub_model_needs_only_its_small_files_and_headers(tmp_path, monkeypatch):
@@ -127,7 +194,7 @@ def test_advice_gets_leaner_as_memory_shrinks(small):
     args = options(small, f"{FULL} --batch-size 8 --max-seq-length 128 --grad-accumulation-steps 3")
     planner, found = Planner(args, 0), []
     for planner.budget in (1e9, 140e6, 100e6, 60e6):
-        settings, choice = planner.advise(args)
+        settings, choice = advise(planner, args)
         assert planner.peak(settings, choice.stage).total * MARGIN <= planner.budget
         found.append((settings.grad_checkpoint, settings.batch_size // settings.ranks))
         assert settings.ranks > 2 or settings.batch_size * settings.grad_accumulation_steps == 24
@@ -135,13 +202,13 @@ def test_advice_gets_leaner_as_memory_shrinks(small):
     assert found[1][0] and found[2][1] < found[1][1]
     assert settings.ranks > 2
     planner.budget = 1e6
-    assert planner.advise(args) is None
+    assert advise(planner, args) is None
 
 
 def test_advice_takes_lean_state_before_it_adds_machines(tmp_path):
     write_headers(tmp_path, "BF16", **SMALL)
     args = options(tmp_path, f"{FULL} --batch-size 2 --max-seq-length 32")
-    settings, _ = Planner(args, 45e6).advise(args)
+    settings, _ = advise(Planner(args, 45e6), args)
     assert (settings.lean_state, settings.master_dtype, settings.ranks) == (True, "float32", 2)
 
 
@@ -162,7 +229,8 @@ def test_auto_takes_the_least_traffic_that_fits(small):
     [
         (lambda file: file.write_bytes(b"no"), "", "cannot read its header"),
         (lambda file: file.write_text("version https://git-lfs"), "", "cannot read its header"),
-        (lambda file: file.unlink(), "", "lacks model*.safetensors"),
+        (lambda file: None, "--memory 1GB,2GB --ranks 3", "2 sizes for 3 ranks"),
+        (lambda file: None, "--shares 1,2 --ranks 3", "2 numbers, and there are 3 ranks"),
         (lambda file: None, "--ranks 0", "--ranks: expected a whole number"),
         (lambda file: None, "--memory lots", "such as 24GB"),
         (lambda file: None, "--num-layers 9", "only has 3 layers"),

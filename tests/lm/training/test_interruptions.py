@@ -1,12 +1,15 @@
 """`sharded_lm.lora --resume` on real ranks, after kills and signals."""
 
 import contextlib
+import fcntl
 import json
 import os
 import random
+import select
 import signal
 import subprocess
 import sys
+import termios
 import threading
 import time
 from collections import Counter
@@ -16,8 +19,8 @@ import mlx.core as mx
 import pytest
 
 from sharded_lm import lora
-from sharded_lm.training.metrics import Metrics
 from sharded_lm.training.output import Output
+from sharded_lm.training.reports import Reports
 from tests.support import cluster
 from tests.support.checkpoints import listing
 from tests.support.forked import Forked
@@ -74,14 +77,25 @@ def watch_saves(see):
 
 
 def after_iteration(iteration, action):
-    report = Metrics.on_train_loss_report
+    report = Reports.on_train_loss_report
 
     def reporting(self, info):
         report(self, info)
         if info["iteration"] + self.done == iteration:
             action()
 
-    Metrics.on_train_loss_report = reporting
+    Reports.on_train_loss_report = reporting
+
+
+def lose_output(kind):
+    """As when a launcher dies, or when the terminal closes and the launcher then ends its ranks."""
+    reader, writer = os.pipe() if kind == "pipe" else os.openpty()
+    os.close(reader)
+    os.dup2(writer, 1)
+    os.dup2(writer, 2)
+    for number in (signal.SIGHUP, signal.SIGTERM) if kind == "terminal" else ():
+        os.kill(os.getpid(), number)
+        time.sleep(0.2)
 
 
 def on_a_rank(rank, argv, mishaps):
@@ -105,6 +119,8 @@ def on_a_rank(rank, argv, mishaps):
     if timer:
         after_iteration(moment[0], timer.start)
         after_iteration(ITERS, timer.join)
+    elif kind in ("pipe", "terminal"):
+        after_iteration(moment, lambda: lose_output(kind))
     elif kind == "hang":
         after_iteration(moment, hang)
     elif isinstance(kind, signal.Signals):
@@ -182,9 +198,19 @@ def seeded_kill(seed, straight):
     return rank, (kind, rng.randint(1, json.loads((straight / f"counts.{rank}").read_text())[kind]))
 
 
+@pytest.fixture(scope="module")
+def offloaded(argv, tmp_path_factory):
+    """The flags of a full tune with all its state on disk, and its uninterrupted run."""
+    folder = tmp_path_factory.mktemp("offloaded")
+    flags = [*argv, "--fine-tune-type", "full", "--num-layers", "-1", "--offload", "all"]
+    flags += ["--offload-dir", "../scratch"]
+    succeed(folder, flags, {0: ("count", None), 1: ("count", None)})
+    return flags, folder
+
+
 def assert_survives(rank, mishap, argv, straight, folder):
     # After a kill inside a collective, MLX may block until the watchdog ends the other rank.
-    outcomes = run(folder, [*argv, "--timeout", "30"], {rank: mishap})
+    outcomes = run(folder, [*argv, "--timeout", "10"], {rank: mishap})
     assert outcomes[rank].status == -signal.SIGKILL, outcomes
     survivor, want = outcomes[1 - rank], saved(straight)
     # The other rank may finish, if the kill came after their last meeting.
@@ -199,6 +225,13 @@ def assert_survives(rank, mishap, argv, straight, folder):
 )
 def test_a_kill_at_a_random_moment_loses_nothing(seed, argv, straight, tmp_path):
     assert_survives(*seeded_kill(seed, straight), argv, straight, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(50))
+def test_a_kill_at_a_random_moment_loses_nothing_that_was_on_disk(seed, offloaded, tmp_path):
+    assert_survives(*seeded_kill(seed, offloaded[1]), *offloaded, tmp_path)
+    assert listing(tmp_path / "scratch") == []
 
 
 @pytest.mark.slow
@@ -221,9 +254,27 @@ def test_a_kill_before_each_change_to_the_disk_in_the_last_save_loses_nothing(
 )
 def test_a_signal_on_one_rank_stops_all_at_the_next_update(rank, number, argv, straight, tmp_path):
     outcomes = succeed(tmp_path, argv, {rank: (number, 3)})
-    assert f"Rank {rank}: stopping at the next update" in outcomes[rank].output
+    assert ("to save a checkpoint in out/checkpoints" in outcomes[0].output) == (rank == 0)
+    assert outcomes[1].output == ""
     assert "at iteration 4; continue with --resume" in outcomes[0].output
     assert listing(tmp_path / "rank0/out/checkpoints") == ["0000002", "0000004"]
+    assert_resumes(tmp_path, argv, straight)
+
+
+@pytest.mark.parametrize("kind", ["pipe", "terminal"])
+def test_a_run_that_cannot_print_saves_and_stops(kind, argv, straight, tmp_path):
+    succeed(tmp_path, argv, {0: (kind, 2)})
+    assert listing(tmp_path / "rank0/out/checkpoints") == ["0000002", "0000004"]
+    assert_resumes(tmp_path, argv, straight)
+
+
+def test_a_live_folder_is_locked_and_a_dead_runs_is_not(argv, straight, tmp_path):
+    with Forked(2, tmp_path, on_a_rank, argv, {1: ("hang", 3)}) as ranks:
+        ranks.wait_for(1, "hanging")
+        before = saved(tmp_path)
+        with pytest.raises(OSError, match="Another run is using"):
+            lora.run([*argv, "--adapter-path", str(tmp_path / "rank0/out")])
+        assert saved(tmp_path) == before
     assert_resumes(tmp_path, argv, straight)
 
 
@@ -236,8 +287,14 @@ def test_a_second_signal_exits_at_once_even_while_waiting_for_another_rank(argv,
         assert ranks.wait([0])[0].status == 128 + signal.SIGTERM
 
 
+def in_a_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    fcntl.ioctl(1, termios.TIOCSCTTY, 0)
+
+
 @pytest.mark.slow
-def test_ctrl_c_on_the_launcher_saves_and_stops(argv, tmp_path):
+def test_ctrl_c_on_the_launcher_saves_and_says_where(argv, tmp_path):
+    screen, terminal = os.openpty()
     launch = [Path(sys.executable).with_name("mlx.launch"), "-n", 2]
     launch += ["--starting-port", cluster.free_ports(1)[0], "--", sys.executable, "-m"]
     command = [*launch, "sharded_lm.lora", *argv, "--iters", 9999, "--save-every", 9999]
@@ -247,7 +304,8 @@ def test_ctrl_c_on_the_launcher_saves_and_stops(argv, tmp_path):
         env=os.environ | {"MLX_DISABLE_COMPILE": "1"},
         stdin=subprocess.PIPE,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        stdout=terminal,
+        preexec_fn=in_a_terminal,
     ) as launcher:
         try:
             rows, end = tmp_path / "out/metrics.jsonl", time.monotonic() + 240
@@ -255,6 +313,10 @@ def test_ctrl_c_on_the_launcher_saves_and_stops(argv, tmp_path):
                 assert time.monotonic() < end and launcher.poll() is None
                 time.sleep(0.1)
             os.killpg(launcher.pid, signal.SIGINT)
+            shown = b""
+            while b"to save a checkpoint in out/checkpoints" not in shown:
+                assert select.select([screen], [], [], 60)[0], shown
+                shown += os.read(screen, 4096)
             launcher.wait(240)
         finally:
             with contextlib.suppress(ProcessLookupError):

@@ -176,13 +176,18 @@ def test_the_last_few_checkpoints_are_kept(keep, kept, tmp_path):
     assert len(list(tmp_path.glob("*.safetensors"))) == 4
 
 
-def test_a_fresh_run_sets_earlier_checkpoints_aside_and_says_so(straight, out, capsys):
-    run(out, iters=1, seed=1)
-    assert f"to {out}/checkpoints.earlier-1" in capsys.readouterr().out
-    assert listing(out / "checkpoints") == ["0000001"]
-    for name in ("0000004", "0000006"):
-        assert contents(out / "checkpoints.earlier-1" / name) == files(straight)[name]
-    assert [row["iteration"] for row in metrics(out)] == [1]
+@pytest.mark.parametrize("mistake", [{}, {"crash_at": 1}])
+def test_a_fresh_run_sets_an_earlier_one_aside_as_a_folder_that_resumes(
+    mistake, straight, out, capsys
+):
+    run(out, iters=1, seed=1, **mistake)
+    assert f"--adapter-path {out}/earlier-1, and --resume" in capsys.readouterr().out
+    assert files(out / "earlier-1") == files(straight)
+    assert metrics(out / "earlier-1") == metrics(straight)
+    assert list(run(out / "earlier-1", iters=7, resume=True).train) == [7]
+    if not mistake:
+        assert listing(out / "checkpoints") == ["0000001"]
+        assert [row["iteration"] for row in metrics(out)] == [1]
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_older_and_says_so(tmp_path, capsys):

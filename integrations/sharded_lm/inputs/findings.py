@@ -1,0 +1,44 @@
+"""What reading the options has found, so that one run reports all of it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from sharded_lm.inputs.errors import InputError, printable
+from sharded_optim.integration import warn
+
+_MOST_LISTED = 100
+
+
+@dataclass
+class Findings:
+    # Each with the dotted name of its key.
+    errors: list[tuple[str, InputError]] = field(default_factory=list)
+    # The keys that mlx-lm ignores, and so do we, each with a hint or "".
+    ignored: dict[str, str] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+    def excuse(self, unused: Collection[str]) -> None:
+        """mlx-lm never looks at a key that the run does not use, so no value is wrong there."""
+        errors, self.errors = self.errors, []
+        for name, error in errors:
+            if any(f"{name}.".startswith(f"{key}.") for key in unused):
+                self.ignored[name] = "this run does not use it"
+            else:
+                self.errors.append((name, error))
+
+    def wrong(self) -> set[str]:
+        return {name.lstrip("-").partition(".")[0] for name, _ in self.errors}
+
+    def report(self) -> None:
+        if self.ignored:
+            keys = [name + f" ({hint})" * bool(hint) for name, hint in self.ignored.items()]
+            warn(printable(f"Ignored, as in mlx_lm.lora: {', '.join(_capped(keys))}."))
+        for remark in _capped(self.remarks):
+            warn(printable(remark))
+        if self.errors:
+            raise InputError(*_capped([p for _, error in self.errors for p in error.problems]))
+
+
+def _capped(items: list[str]) -> list[str]:
+    more = len(items) - _MOST_LISTED
+    return [*items[:_MOST_LISTED], f"and {more} more"] if more > 0 else items

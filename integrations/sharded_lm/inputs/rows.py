@@ -1,0 +1,102 @@
+"""mlx-lm's formats of a row, and what makes one odd.
+
+Whether an odd row can be trained on depends on the chat template, so it is later tried.
+"""
+
+import re
+from types import SimpleNamespace
+from typing import Any
+
+from sharded_lm.inputs.errors import InputError, quote
+from sharded_lm.inputs.jsonl import Row
+
+# In the order that mlx-lm tries them: the option that renames each field, and its usual name.
+_FORMATS = {
+    "completions": {"prompt_feature": "prompt", "completion_feature": "completion"},
+    "chat": {"chat_feature": "messages"},
+    "text": {"text_feature": "text"},
+}
+_MESSAGE = '{"role": "user", "content": "..."}'
+_ROLES = {"system", "user", "assistant", "tool"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Format:
+    """As in mlx-lm, a file's first row sets it."""
+
+    def __init__(self, first: Row, args: SimpleNamespace) -> None:
+        formats = {
+            kind: [getattr(args, option, usual) for option, usual in features.items()]
+            for kind, features in _FORMATS.items()
+        }
+        exact = (kind for kind, fields in formats.items() if set(fields) <= first.keys())
+        close = (k for k, fields in formats.items() if set(fields) <= _cased(first, fields).keys())
+        if (kind := next(exact, None) or next(close, None)) is None:
+            wanted = ", or ".join(" and ".join(map(repr, fields)) for fields in formats.values())
+            raise InputError(
+                f"expected the fields {wanted}, found {_names(first)}; rename them, or set "
+                "prompt_feature, completion_feature, chat_feature or text_feature in the config"
+            )
+        if kind == "text" and args.mask_prompt:
+            raise InputError(
+                "text rows have no prompt to mask; drop mask_prompt, or use prompt and completion "
+                "rows"
+            )
+        self.kind, self.fields, self._masks = kind, formats[kind], args.mask_prompt
+        self.odd_role: str | None = None
+
+    def tidy(self, row: Row) -> Row:
+        """The row with its fields in the letter case that mlx-lm looks for."""
+        row = _cased(row, self.fields if self.kind == "text" else [*self.fields, "tools"])
+        if self.kind == "chat" and isinstance(messages := row.get(self.fields[0]), list):
+            keys = ["role", "content"]
+            messages[:] = [_cased(m, keys) if isinstance(m, dict) else m for m in messages]
+        return row
+
+    def oddity(self, row: Row) -> str | None:
+        for field in (field for field in self.fields if field not in row):
+            return (
+                f"the field {field!r} is missing (found {_names(row)}); give every row the format "
+                "of the first"
+            )
+        if self.kind != "text" and not isinstance(row.get("tools"), list | None):
+            return "'tools' is not a list; write it as [{...}, ...]"
+        if self.kind == "chat":
+            return self._of_messages(row[self.fields[0]])
+        return next(filter(None, (_of_text(repr(f), row[f]) for f in self.fields)), None)
+
+    def _of_messages(self, messages: Any) -> str | None:
+        if not isinstance(messages, list) or not messages:
+            return f"{self.fields[0]!r} is not a list of messages; write it as [{_MESSAGE}, ...]"
+        for number, message in enumerate(messages, 1):
+            if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
+                return f"message {number} has no 'role'; write it as {_MESSAGE}"
+            if role not in _ROLES and role.lower() in _ROLES:
+                self.odd_role = role
+            if found := _of_text(f"the 'content' of message {number}", message.get("content")):
+                return found
+        if self._masks and len(messages) == 1:
+            return "one message has no prompt to mask; add a reply or drop mask_prompt"
+        return None
+
+
+def _of_text(what: str, text: Any) -> str | None:
+    if not isinstance(text, str):
+        return f"{what} is not a string; write it as text in double quotes"
+    if not text.strip():
+        return f"{what} is empty; fill it in or remove the row"
+    if half := _SURROGATE.search(text):
+        return f"{half[0]} is half of a character; remove or complete it"
+    return None
+
+
+def _cased(row: Row, names: list[str]) -> Row:
+    """Renames a key only if it is the one spelling of a name that is missing."""
+    for name in (name for name in names if name not in row):
+        if len(spellings := [key for key in row if key.lower() == name.lower()]) == 1:
+            row = {name if key in spellings else key: value for key, value in row.items()}
+    return row
+
+
+def _names(row: Row) -> str:
+    return ", ".join(map(quote, list(row)[:8])) or "none"

@@ -1,0 +1,76 @@
+"""The trainer's reports, with true iterations: shown, recorded, and passed on to the caller."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.tuner.callbacks import TrainingCallback
+
+from sharded_lm.training import display
+from sharded_lm.training.batches import Weighing
+from sharded_lm.training.metrics import REPORTING, Metrics
+from sharded_optim import ShardedOptimizer
+from sharded_optim.integration import Handle
+
+
+class Reports(TrainingCallback):
+    def __init__(
+        self,
+        optimizer: ShardedOptimizer,
+        metrics: Metrics,
+        weighing: Weighing,
+        done: int,
+        iters: int,
+        wrapped: TrainingCallback | None,
+        after_validation: Callable[[int, float], None],
+    ) -> None:
+        self.optimizer, self.cluster = optimizer, Handle(optimizer).cluster
+        self.metrics, self.weighing, self.done, self.wrapped = metrics, weighing, done, wrapped
+        self.after_validation, self.progress = after_validation, display.Progress(done, iters)
+        self._empty_rows_noted = 0
+
+    def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
+        counted, self.weighing.counted = self.weighing.counted, []
+        mine = [mx.get_peak_memory(), sum(counted)]
+        peaks, counts = zip(*self.cluster.share(REPORTING, mine))
+        share = sum(counts) / (len(counted) * len(counts))
+        iteration = train_info["iteration"] + self.done
+        loss = train_info["train_loss"] / share if share else math.nan
+        self.progress.trained(iteration, loss, train_info["tokens_per_second"])
+        self.metrics.add(
+            {
+                "iteration": iteration,
+                "loss": loss,
+                "grad_norm": self.optimizer.grad_norm.item(),
+                "learning_rate": train_info["learning_rate"],
+                "tokens_per_second": train_info["tokens_per_second"],
+                "skipped_steps": self.optimizer.skipped_steps,
+                "peak_bytes": max(peaks),
+            }
+        )
+        if not self._empty_rows_noted:
+            self.note_empty_rows()
+        if self.wrapped:
+            self.wrapped.on_train_loss_report(
+                train_info | {"iteration": iteration, "train_loss": loss}
+            )
+
+    def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
+        iteration, loss = val_info["iteration"] + self.done, val_info["val_loss"]
+        self.progress.validated(iteration, loss)
+        self.metrics.add_validation(iteration, loss)
+        if self.wrapped:
+            self.wrapped.on_val_loss_report(val_info | {"iteration": iteration})
+        self.after_validation(iteration, loss)
+
+    def note_empty_rows(self) -> None:
+        """All ranks."""
+        count = sum(self.cluster.share(REPORTING, len(self.weighing.empty_rows)))
+        if count > self._empty_rows_noted:
+            self._empty_rows_noted = count
+            display.say(
+                "note",
+                f"training rows with no target so far: {count}. They count for nothing. If their "
+                "prompts fill max_seq_length, raise it",
+            )

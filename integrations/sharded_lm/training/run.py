@@ -1,0 +1,237 @@
+"""One call of mlx-lm's trainer with a sharded optimizer, and all that we do around it."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mlx_lm.tuner import trainer
+
+from sharded_lm.compat.adapters import adapters_of, merged
+from sharded_lm.compat.console import stock_display_off
+from sharded_lm.compat.saves import Period
+from sharded_lm.inputs.checks import rows_by_rank
+from sharded_lm.training import display
+from sharded_lm.training.batches import Weighing
+from sharded_lm.training.metrics import Metrics
+from sharded_lm.training.output import Output
+from sharded_lm.training.position import Position
+from sharded_lm.training.reports import Reports
+from sharded_lm.training.signals import stopping_gently
+from sharded_optim import CheckpointError
+from sharded_optim.integration import Handle
+
+_STARTING = "starting to train"
+_SHARED_ARGS = (
+    "batch_size",
+    "iters",
+    "val_batches",
+    "steps_per_report",
+    "steps_per_eval",
+    "steps_per_save",
+    "grad_checkpoint",
+    "grad_accumulation_steps",
+)
+
+
+class _Finished(Exception):
+    """Leaves the trainer before its final save, which would write placeholders."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Ours, as `train` documents them."""
+
+    resume: bool
+    keep_checkpoints: int
+    keep_best: bool
+    row_shares: Sequence[float] | None
+    # Whether the main weights file has the adapters merged into their layers.
+    merges: bool = False
+
+
+class Run:
+    """`stock` holds the trainer's keywords. Every method is for all ranks."""
+
+    def __init__(self, stock: dict[str, Any], settings: Settings) -> None:
+        self.stock, self.settings, self.optimizer = stock, settings, stock["optimizer"]
+        self.args = args = stock["args"]
+        self.handle, keep, valid = (
+            Handle(self.optimizer),
+            settings.keep_checkpoints,
+            stock["val_dataset"],
+        )
+        self.cluster = cluster = self.handle.cluster
+        with cluster.together(_STARTING):
+            if not isinstance(keep, int) or keep < 0:
+                raise ValueError(f"keep_checkpoints must be 0 or more, not {keep!r}.")
+            if args.steps_per_save < 1 or args.grad_accumulation_steps < 1:
+                raise ValueError("steps_per_save and grad_accumulation_steps must be at least 1.")
+            if settings.keep_best and not (valid and args.val_batches):
+                raise ValueError("keep_best needs validation. Add validation data and val_batches.")
+            shares = settings.row_shares
+            rows = None if shares is None else rows_by_rank(args.batch_size, cluster.size, shares)
+        facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
+        cluster.agree(
+            _STARTING, facts | {"row_shares": rows, "having validation data": bool(valid)}
+        )
+        inner = stock.get("iterate_batches", trainer.iterate_batches)
+        self.weighing = Weighing(stock["loss"], inner, cluster.rank, rows)
+        self.position = Position(cluster, args, stock["train_dataset"], valid)
+        self.output = Output(self.optimizer, args.adapter_file, keep)
+        self.output.merged = merged(stock["model"]) if settings.merges else None
+        self.rates = self.handle.fixed_rates()
+        scales = (
+            getattr(adapter, "scale", None) for adapter in adapters_of(stock["model"]).values()
+        )
+        self.scales = sorted({float(scale) for scale in scales if isinstance(scale, int | float)})
+        # Iterations made by earlier runs, and the iterations last saved and last checkpointed.
+        self.done = self.checkpointed = 0
+        self.saved: int | None = None
+        self.stopped = False
+
+    def __call__(
+        self,
+        write_config: Callable[[], None],
+        on_no_update: Callable[[str], None],
+        start: str | None = None,
+    ) -> None:
+        """Rank 0 calls `write_config` once the folder is ours. The file `start` was loaded."""
+        output = self.output
+        saves = f"a checkpoint in {output.checkpoints}" if output.keep else str(output.weights)
+        with display.showing_progress(), stopping_gently(self.cluster, saves):
+            self._begin(start)
+            with self.cluster.together("writing adapter_config.json"):
+                if self.cluster.rank == 0:
+                    write_config()
+            self.metrics = Metrics(self.cluster, output.folder, self.done)
+            if self.done < self.args.iters:
+                display.say("note", f"Ctrl-C, even on a launcher, saves {saves} and then stops")
+                self._call_trainer()
+                if not self.stopped and not self.optimizer.step.item():
+                    on_no_update(self._why_no_update())
+            self._end()
+
+    def _begin(self, start: str | None) -> None:
+        self.output.prepare()
+        if self.settings.resume and (extra := self.output.resume()) is not None:
+            self._restore(extra)
+        else:
+            if self.settings.resume:
+                display.say("note", f"no checkpoint in {self.output.folder}, so starting afresh")
+            self.output.start_afresh(start)
+        if self.settings.row_shares:
+            self.position.check_same_draws()
+        self.output.forecast(saves=(self.args.iters - self.done) // self.args.steps_per_save + 1)
+
+    def _call_trainer(self) -> None:
+        args, weighing = copy.copy(self.args), self.weighing
+        callback = self.stock["training_callback"]
+        self.reports = Reports(
+            self.optimizer, self.metrics, weighing, self.done, args.iters, callback, self._validated
+        )
+        args.iters -= self.done
+        args.steps_per_eval = self._continued(args.steps_per_eval)
+        args.steps_per_report = self._continued(args.steps_per_report)
+        args.steps_per_save = Period(args.steps_per_save, self._after_step)
+
+        def training_batches(**options: Any) -> Iterator[Any]:
+            drawn = self.position.batches(weighing.draw, **options)
+            yield from weighing.training(
+                drawn, args.grad_accumulation_steps, self.handle.count_only
+            )
+            raise _Finished
+
+        def batches(**options: Any) -> Iterator[Any]:
+            return (training_batches if options.get("loop") else weighing.evaluation)(**options)
+
+        ours: dict[str, Any] = {"args": args, "iterate_batches": batches, "loss": weighing.loss}
+        ours["training_callback"] = self.reports
+        with contextlib.ExitStack() as held, contextlib.suppress(_Finished):
+            held.callback(self.handle.count_only, 1)
+            if self.cluster.rank == 0:
+                held.enter_context(stock_display_off())
+            trainer.train(**self.stock | ours)
+        self.optimizer.discard_gradients()
+        self.reports.note_empty_rows()
+
+    def _why_no_update(self) -> str:
+        if skipped := self.optimizer.skipped_steps:
+            why = f"the gradients were not finite {skipped} times. Check the model and data"
+        elif self.position.iteration:
+            why = "no row had a target. Raise max_seq_length, or drop mask_prompt"
+        else:
+            why = "the run was shorter than grad_accumulation_steps. Raise iters"
+        return f"This run made no update, so nothing was trained: {why}."
+
+    def _end(self) -> None:
+        if self.saved != self.position.iteration:
+            self.output.save_weights()
+        self._checkpoint()
+        self.metrics.finish()
+        if self.stopped:
+            then = "; continue with --resume" if self.output.keep else ""
+            display.say("stop", f"at iteration {self.position.iteration}{then}")
+            raise SystemExit(0)
+
+    def _validated(self, iteration: int, loss: float) -> None:
+        if self.settings.keep_best:
+            self.output.keep_if_best(iteration, loss)
+        self.position.validated()
+
+    def _continued(self, period: int) -> Period:
+        return Period(period, lambda step: (step + self.done) % period)
+
+    def _after_step(self, step: int) -> int:
+        """Runs on every rank where the trainer asks whether to save. The answer is always no."""
+        accumulation = self.args.grad_accumulation_steps
+        iteration, updated = step + self.done, step % accumulation == 0
+        self.reports.progress.stepped(iteration)
+        if updated:
+            self.position.updated(iteration)
+        self.stopped = updated and self.cluster.stopping and iteration < self.args.iters
+        to_save = -iteration % int(self.args.steps_per_save)
+        if to_save == 0:
+            self.output.save_weights(iteration)
+            self.saved = self.position.iteration
+        # At the last update before a save or the end: a later forward pass may change buffers.
+        if updated and min(to_save, self.args.iters - iteration) < accumulation:
+            self._checkpoint()
+        if self.stopped or iteration == self.args.iters:
+            raise _Finished
+        return 1
+
+    def _checkpoint(self) -> None:
+        iteration = self.position.iteration
+        if self.output.keep and iteration > self.checkpointed:
+            settings = {"learning_rates": self.rates, "adapter_scales": self.scales}
+            extra = {"sharded_lm": self.position.export() | settings}
+            self.output.save_checkpoint(iteration, extra)
+            self.checkpointed = iteration
+
+    def _restore(self, extra: Any) -> None:
+        if not isinstance(extra, dict) or "sharded_lm" not in extra:
+            raise CheckpointError(
+                f"The newest checkpoint in {self.output.checkpoints} was not written by sharded_lm "
+                "and has no place in the data. Use optimizer.load_checkpoint, without resume."
+            )
+        saved = extra["sharded_lm"]
+        configured = self.output.configured_scale()
+        scales = saved.get("adapter_scales", [configured] if configured and self.scales else None)
+        if scales not in (None, self.scales):
+            raise CheckpointError(
+                f"The checkpoints in {self.output.checkpoints} were trained with the adapter scale "
+                f"{scales}, and this run has {self.scales}. Set it as it was, or start a new run."
+            )
+        if self.cluster.size > 1 and self.handle.has_statistics():
+            display.say("note", "every rank now has rank 0's BatchNorm statistics")
+        self.position.restore(saved)
+        self.done = self.checkpointed = self.position.iteration
+        # A rate that the user has changed since then wins over the one in the checkpoint.
+        for leaf, then, now in zip(self.handle.optimizers, saved["learning_rates"], self.rates):
+            if now is not None and now != then:
+                leaf.learning_rate = now
+                display.say("note", f"the learning rate is now {now:g}")
+        rest = f"{left} are left" if (left := self.args.iters - self.done) > 0 else "none are left"
+        display.say("load", f"resuming after iteration {self.done} of {self.args.iters}; {rest}")
