@@ -25,6 +25,9 @@ class _Frozen(Frozen):
     def read(self, weights: Sequence[Tensor]) -> list[mx.array]:
         return [mx.zeros(weight.shape, weight.dtype) for weight in weights]
 
+    def row_buffer(self, rows: int, width: int) -> mx.array:
+        return mx.zeros((rows, width), mx.uint8)
+
     def read_rows(self, table: Tensor, indices: np.ndarray, into: np.ndarray) -> None: ...
 
 

@@ -119,6 +119,10 @@ class Frozen:
             self._changed = self.fault() or self._error("the file of a frozen weight")
         return [unreadable(weight.shape, weight.dtype) for weight in weights]
 
+    def row_buffer(self, rows: int, width: int) -> mx.array:
+        # All bits set is NaN in every float type, for a step that never has them filled.
+        return mx.array(np.full((rows, width), 255, np.uint8))
+
     def read_rows(self, table: Tensor, indices: np.ndarray, into: np.ndarray) -> None:
         """Fill the first rows of `into`, which holds bytes."""
         file, name = self._places[table.name]

@@ -60,8 +60,7 @@ class Rows:
         """`read_now`, once in each trace. `indices` must not depend on any of its transfers."""
         key = tuple(tables), 1 << indices.size.bit_length()
         if key not in self._buffers:
-            # All bits set is NaN in every float type, for a step that never has them filled.
-            arrays = [mx.array(np.full((key[1], _width(t)), 255, np.uint8)) for t in tables]
+            arrays = [frozen.row_buffer(key[1], _width(table)) for table in tables]
             self._buffers[key] = _Buffers(frozen, key[0], arrays)
         number = mx.array([list(self._buffers).index(key)])
         wanted = mx.concatenate([number, indices.astype(mx.int32)])

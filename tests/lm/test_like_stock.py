@@ -131,12 +131,13 @@ def test_random_configs_and_data(seeds, model, tmp_path, monkeypatch):
     for seed in seeds:
         rng = random.Random(seed)
         config = {key: rng.choice(values) for key, values in KEYS.items()}
+        usual, *odd = rng.choice(ROWS)
+        config["mask_prompt"] = config["mask_prompt"] and "text" not in usual
         config |= dict(rng.sample(list(UNKNOWN.items()), 3))
         text = "seed: 1\n" * rng.randrange(2) + yaml.safe_dump(config, sort_keys=False)
-        usual, *odd = rng.choice(ROWS)
         files = {"test.jsonl": lines([usual, {"other": 1}])}
         for split in ("train", "valid")[: rng.randint(1, 2)]:
-            files[f"{split}.jsonl"] = lines([usual, *rng.choices([usual, *odd], k=4)])
+            files[f"{split}.jsonl"] = lines([usual, *rng.choices([usual, usual, *odd], k=3)])
         (tmp_path / str(seed)).mkdir()
         trained += compare(model, tmp_path / str(seed), text, files, monkeypatch)
     assert trained >= len(seeds) / 2

@@ -37,7 +37,7 @@ def check_adapters(args: SimpleNamespace) -> None:
             "every machine"
         )
     config = os.path.join(args.adapter_path, "adapter_config.json")
-    if not args.train and args.adapter_path and not os.path.isfile(config):
+    if args.test and not args.train and args.adapter_path and not os.path.isfile(config):
         raise InputError(
             f"--adapter-path: {args.adapter_path} holds no adapter_config.json; copy the output "
             "folder to every machine, or pass --adapter-path '' to test the base model"

@@ -238,7 +238,9 @@ def misses(ours: Collection[str], key: str, value: Value) -> bool:
     """Whether an unknown key is a near miss of one of `ours`, and so cannot be meant for mlx-lm."""
     if key == "stage":  # Other trainers have a key of this name, with other values.
         return value.word in ("0", "1", "2", "3", "auto")
-    return bool(difflib.get_close_matches(key[:100], ours, 1, _NEAR_MISS))
+    shuffled = any(sorted(key) == sorted(name) for name in ours)
+    close = difflib.get_close_matches(key[:100], ours, 1, _NEAR_MISS)
+    return key not in HINTS and bool(shuffled or close)
 
 
 def unused(args: Any) -> list[str]:

@@ -51,7 +51,7 @@ class Reports(TrainingCallback):
         )
         if not self._empty_rows_noted:
             self.note_empty_rows()
-        if self.wrapped:
+        if self.wrapped is not None:
             self.wrapped.on_train_loss_report(
                 train_info | {"iteration": iteration, "train_loss": loss}
             )
@@ -60,7 +60,7 @@ class Reports(TrainingCallback):
         iteration, loss = val_info["iteration"] + self.done, val_info["val_loss"]
         self.progress.validated(iteration, loss)
         self.metrics.add_validation(iteration, loss)
-        if self.wrapped:
+        if self.wrapped is not None:
             self.wrapped.on_val_loss_report(val_info | {"iteration": iteration})
         self.after_validation(iteration, loss)
 

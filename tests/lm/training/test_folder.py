@@ -58,8 +58,8 @@ def test_a_resumed_run_shows_true_iterations_and_the_time_left(command, capsys):
 
 
 def test_epochs_are_passes_over_the_data(command):
-    out = command("--epochs 0.7 --batch-size 16 --grad-accumulation-steps 2")
-    assert metrics(out)[-1]["iteration"] == 4  # 0.7 of four batches, up to a whole update.
+    out = command("--epochs 0.3 --batch-size 8 --grad-accumulation-steps 2")
+    assert metrics(out)[-1]["iteration"] == 4  # 0.3 of eight batches, up to a whole update.
     assert json.loads((out / "adapter_config.json").read_text())["iters"] == 4
 
 

@@ -112,7 +112,7 @@ def on_a_rank(rank, argv, mishaps):
             send()
 
     def hang():
-        print("hanging", flush=True)
+        print("hanging", file=sys.stderr, flush=True)
         time.sleep(600)
 
     timer = threading.Timer(moment[1], send) if kind == "timer" else None

@@ -39,7 +39,9 @@ class Interrupted(Exception):
     pass
 
 
-class Reports:
+class Reports(list):
+    """Empty, and so false, as a callback may well be."""
+
     def __init__(self, crash_at):
         self.crash_at, self.train, self.valid = crash_at, {}, {}
 
