@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar, Unpack
 
+import mlx.core as mx
 from mlx.nn import Module
 from mlx.optimizers import SGD, Optimizer
 
@@ -81,6 +82,9 @@ def start(
     _remark(plan, cluster.rank, options["stage"] == "auto")
     if options["offload"] == "frozen" and not plan.offloads:
         warn("offload='frozen' has no effect, since no matrix is frozen. Did you mean 'all'?")
+    # mlx-lm does the same, but only in its trainer. Without it macOS may page the shards out.
+    if limit := mx.device_info().get("max_recommended_working_set_size"):
+        mx.set_wired_limit(int(limit))
     sharding.start()
     return sharding
 

@@ -1,7 +1,12 @@
+import os
+
 import mlx.core as mx
 import pytest
 
 from tests.support.kernels import precompile_header
+
+# CUDA would multiply float32 matrices with 10 bits of mantissa. Ranks inherit this.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 
 def pytest_sessionstart():

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from sharded_optim import doctor
+from sharded_optim.checkup import benchmark
+from sharded_optim.checkup.trial import Shape
 from sharded_optim.distributed import selftest
 from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.testing import run_ranks
@@ -19,7 +21,12 @@ COMMAND = [sys.executable, "-m", "sharded_optim.doctor"]
 
 def assert_report(report, backend, ranks):
     assert f"{backend}, {ranks} ranks" in report
-    starts = [f"rank {rank}" for rank in range(ranks)] + ["self-test", "latency", "bandwidth"]
+    starts = [f"rank {rank}" for rank in range(ranks)] + [
+        "self-test",
+        "latency",
+        "bandwidth",
+        "disk 1",
+    ]
     for start in [*starts, "stage 1    ok", "stage 2    ok", "stage 3    ok"]:
         assert f"\n{start}" in report
     assert report.rstrip().endswith("all checks passed")
@@ -34,6 +41,26 @@ def test_a_sound_ring_passes_under_mlx_launch(tmp_path):
     )
     assert_report(done.stdout, "ring", 2)
     assert [(tmp_path / f"status{rank}").read_text() for rank in range(2)] == ["0\n", "0\n"]
+
+
+def small_benchmark():
+    benchmark._ON_CPU = benchmark._ON_GPU = Shape(width=64, steps=2)
+    doctor.main(["--benchmark"])
+
+
+def test_the_benchmark_prints_a_table_beside_the_plain_optimizer(tmp_path):
+    first, second = cluster.succeed(2, cluster.call(small_benchmark), tmp_path, env=NO_KERNELS)
+    rows = [line.split(" | ") for line in first.output.splitlines() if line.startswith("| ")][1:]
+    assert [row[0] for row in rows] == ["| plain", "| stage 1", "| stage 2", "| stage 3"]
+    assert all(float(row[1]) < 1e-3 and float(row[4]) > 0 for row in rows)
+    assert second.output == ""
+
+
+@pytest.mark.parametrize(
+    ("times", "share"), [((2, 5, 3), 1), ((2, 3, 2.75), 0.25), ((2, 2.1, 2), None)]
+)
+def test_the_hidden_share_is_of_the_shorter_of_compute_and_transfers(times, share):
+    assert benchmark.hidden_share(*times) == share
 
 
 @NEEDS_MPI
@@ -81,9 +108,11 @@ class TestFailures:
         assert "differ in the version of MLX" in errors
 
     def test_a_stage_that_trains_differently_fails(self, capsys, monkeypatch):
-        real = Collectives.reduce_scatter
+        real = Collectives.start_reduce_scatter
         monkeypatch.setattr(selftest, "check_collectives", lambda cluster: None)
-        monkeypatch.setattr(Collectives, "reduce_scatter", lambda *args: real(*args) * 1.01)
+        monkeypatch.setattr(
+            Collectives, "start_reduce_scatter", lambda c, x, n: real(c, x * 1.01, n)
+        )
         assert statuses() == [1, 1]
         report, errors = capsys.readouterr()
         assert "differs from the plain optimizer" in errors and "passed" not in report

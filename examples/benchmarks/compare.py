@@ -71,11 +71,11 @@ def main() -> None:
         "--methods",
         nargs="+",
         default=MLX_METHODS,
-        help="also ddp, fsdp2, or e.g. stage3@96 layers",
+        help="also lean3, ddp, fsdp2, or e.g. stage3@96 layers",
     )
     add("--ranks", type=int, default=2)
-    add("--repeats", type=int, default=6)
-    add("--steps", type=int, default=3, help="timed steps in each launch")
+    add("--repeats", type=int, default=5)
+    add("--steps", type=int, default=14, help="steps in each launch; the later half are timed")
     add("--grad-checkpoint", action="store_true")
     add("--torch-python", default=sys.executable, help="a Python that has PyTorch and psutil")
     add("--json", type=Path, help="write the medians here too")

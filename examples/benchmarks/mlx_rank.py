@@ -79,10 +79,10 @@ class Run:
         if len(self.meter.times) > self.steps:
             raise Done
 
-    def under_mlx_lm(self, stage: int, grad_checkpoint: bool) -> None:
+    def under_mlx_lm(self, stage: int, grad_checkpoint: bool, **keywords: Any) -> None:
         optimizer: Any = optim.AdamW(1e-5)
         if stage:
-            optimizer = ShardedOptimizer(optimizer, self.model, stage=stage)
+            optimizer = ShardedOptimizer(optimizer, self.model, stage=stage, **keywords)
         else:
             mx.eval(self.model.parameters())
         args = trainer.TrainingArgs(
@@ -130,7 +130,9 @@ class Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("method", choices=["stock", "stage1", "stage2", "stage3", "fully_shard"])
+    parser.add_argument(
+        "method", choices=["stock", "stage1", "stage2", "stage3", "lean3", "fully_shard"]
+    )
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--ranks-here", type=int, default=1)
@@ -147,7 +149,7 @@ def main() -> None:
                 run.under_fully_shard()
             else:
                 stage = 0 if args.method == "stock" else int(args.method[-1])
-                run.under_mlx_lm(stage, args.grad_checkpoint)
+                run.under_mlx_lm(stage, args.grad_checkpoint, lean_state="lean" in args.method)
         peak = mx.distributed.all_gather(mx.array([float(mx.get_peak_memory())])).max().item()
         if mx.distributed.init().rank() == 0:
             run.meter.report(

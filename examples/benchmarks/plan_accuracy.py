@@ -2,22 +2,25 @@
 
     python -m examples.benchmarks.plan_accuracy [auto | part of a row ...]
 
-Prints two Markdown tables. Exits non-zero if a plan is off by more than 10%, or if
-`--zero-stage auto` goes over a budget.
+Prints a Markdown table, and then what the automatic choice does with 30 random jobs and budgets.
+Exits non-zero if a plan is off by more than 10%, or if a rank goes over its budget.
 """
 
 import contextlib
 import ctypes.util
 import json
+import math
+import random
 import re
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mlx.core as mx
 
 from sharded_lm import lora, plan
+from sharded_lm.inputs.errors import InputError
 from sharded_lm.planning.planner import Planner
 from sharded_optim.testing import rehearse
 from tests.support import cluster
@@ -32,6 +35,7 @@ HYBRID = DENSE | {"model_type": "qwen3_5", "num_hidden_layers": 4, "head_dim": 6
 HYBRID |= {"linear_num_value_heads": 4, "linear_num_key_heads": 2, "full_attention_interval": 4}
 HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 MODELS = {"dense": DENSE, "MoE": MOE, "deep": DENSE | {"num_hidden_layers": 24}}
+MODELS |= {"hybrid": HYBRID, "small": DENSE | {"num_hidden_layers": 4, "vocab_size": 2048}}
 
 
 @dataclass(frozen=True)
@@ -43,36 +47,37 @@ class Run:
     ranks: int
     stage: int | str = 3
     accumulation: int = 1
+    more: str = ""
 
     def cells(self):
-        ranks = "2 real" if self.ranks == 2 else f"{self.ranks} rehearsed"
+        ranks = f"{self.ranks} real" if self.ranks <= 2 else f"{self.ranks} rehearsed"
         checkpoint = "yes" if self.checkpoint else "no"
         cells = [self.model, self.tuning, checkpoint, self.tokens, ranks, self.stage]
-        return " | ".join(map(str, [*cells, self.accumulation]))
+        return " | ".join(map(str, [*cells, self.accumulation, self.more and f"`{self.more}`"]))
 
 
 RUNS = [
-    Run("dense", "full", False, 32, 2),
-    Run("dense", "full", True, 512, 2),
+    Run("dense", "full", True, 1024, 2),
+    Run("dense", "full", True, 1024, 2, more="--lean-state"),
+    Run("dense", "full", True, 1024, 2, more="--trainable *"),
+    Run("dense", "full", True, 1024, 2, more="--shares 1,3"),
+    Run("dense", "full", True, 1024, 2, stage=0),
+    Run("dense", "full", True, 1024, 1, more="--offload all"),
+    Run("dense", "full", True, 1024, 2, 3, 2, "--offload all --lean-state"),
+    Run("dense", "LoRA", True, 1024, 1, more="--offload frozen"),
+    Run("dense", "LoRA", False, 1024, 2),
+    Run("deep", "LoRA", True, 128, 1, more="--offload frozen"),
+    Run("deep", "full", False, 128, 1, more="--offload all"),
     Run("dense", "QLoRA", False, 32, 2),
-    Run("MoE", "full", False, 512, 2),
-    Run("MoE", "QLoRA", True, 32, 2),
     Run("dense", "full", False, 128, 2, stage=2),
     Run("dense", "full", False, 128, 2, stage=1),
-    Run("dense", "full", False, 128, 2, stage=0),
-    Run("dense", "full", False, 32, 8),
-    Run("dense", "full", False, 512, 8),
-    Run("dense", "full", True, 32, 8, accumulation=3),
-    Run("dense", "QLoRA", True, 256, 8),
+    Run("MoE", "full", False, 512, 2),
+    Run("MoE", "QLoRA", True, 32, 2),
     Run("MoE", "full", True, 32, 8),
-    Run("MoE", "full", True, 512, 8),
-    Run("MoE", "QLoRA", False, 256, 8),
+    Run("hybrid", "LoRA", True, 256, 1),
     Run("dense", "full", False, 128, 8, stage=1, accumulation=3),
     Run("deep", "full", False, 128, 8),
 ]
-AUTO = Run("dense", "full", False, 32, 8, stage="auto", accumulation=3)
-BUDGETS_MB = [320, 200, 130, 105, 85]
-REASON = r"stage (\d) sends .* peak at (\S+) MB(?: with (\d+) units kept)?, and send (\S+) MB"
 
 
 def prepare(run, folder):
@@ -82,17 +87,17 @@ def prepare(run, folder):
     row = json.dumps({"text": "The amber lamp means fog is coming. " * (run.tokens // 4)})
     (folder / "train.jsonl").write_text(f"{row}\n" * run.ranks)
     flags = (
-        f"--train --fine-tune-type {'lora' if quantized else 'full'} --num-layers -1 "
+        f"--train --fine-tune-type {'full' if run.tuning == 'full' else 'lora'} --num-layers -1 "
         f"--batch-size {run.ranks} --max-seq-length {run.tokens + 1} --zero-stage {run.stage} "
-        f"--iters {max(3, 2 * run.accumulation)} --grad-accumulation-steps {run.accumulation} "
-        f"--keep-checkpoints 0 {'--grad-checkpoint' * run.checkpoint}"
+        f"--iters {2 * run.accumulation} --grad-accumulation-steps {run.accumulation} "
+        f"--keep-checkpoints 0 {'--grad-checkpoint' * run.checkpoint} {run.more}"
     )
     return [*flags.split(), "--model", str(model), "--data", str(folder)]
 
 
 def planned(run, flags):
     args = plan.parse([*flags, "--ranks", str(run.ranks)])
-    return Planner(args, budget=0).peak(args, run.stage).total
+    return max(Planner(args, budget=0).peaks(args, run.stage))
 
 
 def train(flags, rehearsed):
@@ -102,17 +107,23 @@ def train(flags, rehearsed):
     return mx.get_peak_memory()
 
 
-def measured(ranks, flags, folder):
-    """The worst rank's peak."""
+def on_ranks(count, function, folder, *arguments):
     blas = ctypes.util.find_library("openblas") if sys.platform == "linux" else None
     env = {"LD_PRELOAD": blas, "OPENBLAS_NUM_THREADS": "1"} if blas else {}
-    real, rehearsed = (2, 0) if ranks == 2 else (1, ranks)
-    return max(cluster.launch(real, train, folder, flags, rehearsed, env=env, deadline=550))
+    return cluster.launch(count, function, folder, *arguments, env=env, deadline=550)
+
+
+def measured(ranks, flags, folder):
+    """The worst rank's peak."""
+    real, rehearsed = (ranks, 0) if ranks <= 2 else (1, ranks)
+    return max(on_ranks(real, train, folder, flags, rehearsed))
 
 
 def accuracy(names):
-    print("| Model | Tuning | Checkpoint | Tokens | Ranks | Stage | Accumulation ", end="")
-    print("| Planned MB | Measured MB | Error |\n" + "|---" * 10 + "|")
+    print(
+        "| Model | Tuning | Checkpoint | Tokens | Ranks | Stage | Accumulation | Options ", end=""
+    )
+    print("| Planned MB | Measured MB | Error |\n" + "|---" * 11 + "|")
     for run in (run for run in RUNS if not names or any(name in run.cells() for name in names)):
         with tempfile.TemporaryDirectory() as name:
             flags = prepare(run, Path(name))
@@ -124,24 +135,43 @@ def accuracy(names):
         yield abs(error) <= TOLERANCE
 
 
-def escalation():
-    print("\n| Budget MB | Stage | Units kept | Planned MB | Measured MB | Sent per update MB |")
-    print("|---" * 6 + "|")
-    with tempfile.TemporaryDirectory() as name:
-        flags = prepare(AUTO, Path(name))
-        for budget in BUDGETS_MB:
-            peak = measured(AUTO.ranks, [*flags, "--memory-budget", f"{budget}MB"], Path(name))
+def within(flags, budgets):
+    """On a rank: its peak, or None if the run was refused before it made a folder of results."""
+    try:
+        return train([*flags, "--memory-budget", str(budgets[mx.distributed.init().rank()])], 0)
+    except InputError as error:
+        assert "cannot fit" in str(error) and not list(Path().glob("adapters/*"))
+        return None
+
+
+def automatic(seeds=range(30)):
+    print("\n| Job | Budgets MB | Chosen | Peaks MB |\n" + "|---" * 4 + "|")
+    for seed in seeds:
+        rng = random.Random(seed)
+        tuning, ranks = rng.choice(["full", "full", "LoRA", "QLoRA"]), rng.choice([1, 2, 2])
+        more = rng.choice(["", "", "--lean-state", "--optimizer sgd"])
+        sizes = rng.choice([32, 64, 128]), ranks, "auto", rng.choice([1, 1, 3])
+        run = Run(rng.choice(["small", "dense", "MoE"]), tuning, rng.random() < 0.5, *sizes, more)
+        with tempfile.TemporaryDirectory() as name:
+            flags = prepare(run, Path(name))
+            del flags[(at := flags.index("--zero-stage")) : at + 2]
+            # Around what stage 3 needs, where the choice is hardest.
+            need = planned(replace(run, stage=3), flags)
+            budgets = [int(need * math.exp(rng.uniform(-0.4, 0.8))) for _ in range(ranks)]
+            peaks = on_ranks(ranks, within, Path(name), flags, budgets)
             said = (Path(name) / "log0").read_text()
-            stage, guess, kept, sent = re.search(REASON, said).groups("0")
-            print(
-                f"| {budget} | {stage} | {kept} | {guess} | {peak / 1e6:.1f} | {sent} |", flush=True
-            )
-            yield peak <= budget * 1e6
+        chosen = ", ".join(
+            re.findall(r"plan  (stage \d|frozen|the shares are [\d:]+|\d+ units)", said)
+        )
+        cells = [" ".join(f"{size / 1e6:.0f}" for size in row if size) for row in (budgets, peaks)]
+        job = run.cells().replace(" | ", " ")
+        print(f"| {job} | {cells[0]} | {chosen or 'refused'} | {cells[1]} |", flush=True)
+        yield all((peak or 0) <= budget for peak, budget in zip(peaks, budgets))
 
 
 def main(names):
     verdicts = list(accuracy(names)) if names != ["auto"] else []
-    verdicts += escalation() if not names or "auto" in names else []
+    verdicts += automatic() if not names or "auto" in names else []
     return not all(verdicts)
 
 

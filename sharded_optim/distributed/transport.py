@@ -1,6 +1,7 @@
 """What moves arrays between the ranks. The collectives are written against `Transport` alone."""
 
 import abc
+import os
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -57,6 +58,11 @@ class MlxTransport(Transport):
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank(), group.size(), backend_of(group))
         self._group = group
+        if self.backend.on_gpu and os.environ.get("MLX_USE_CUDA_GRAPHS") != "0":
+            raise ClusterError(
+                "Inside a CUDA graph, mx.depends does not keep NCCL's collectives in order. Set "
+                "MLX_USE_CUDA_GRAPHS=0 on every rank, or use the ring backend."
+            )
 
     @property
     def stream(self) -> mx.Stream:

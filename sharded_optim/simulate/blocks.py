@@ -46,10 +46,10 @@ class Blocks:
         subclasses = {base: self._subclass(base) for base in set(map(type, blocks))}
         for block in blocks:
             block.__class__ = subclasses[type(block)]
-        loops = Loops(blocks) if skip else None
+        self.loops = Loops(blocks if skip else [])
         self.vocabulary = model(tokens).shape[-1]
         # Even folded, a loop is slow to trace.
-        slow = bool(loops and loops.settle())
+        slow = self.loops.settle()
         skip &= slow or not few
         calls, self._calls = self._calls, None
         owner = {id(place[1]): id(block) for block in blocks for place in walk(block)}

@@ -83,6 +83,7 @@ class Estimate:
         plan, carries = self._plan, self._accumulation > 1
         few = plan.stage < 2 and sum(len(b.layout.pieces) for b in plan.buckets) <= _FEW_PIECES
         self._model.train()
+        self._disk.tokens[:] = batch[:1]
         with rehearse(plan.partition.ranks) as group:
             blocks = Blocks(self._model, plan, batch[0][:, :-1], skip_blocks, few)
             step, state = compile_step(self._start(blocks.plan, group))
@@ -100,6 +101,7 @@ class Estimate:
         queue = lifetimes.CPU if mx.default_device() == mx.cpu else lifetimes.METAL
         ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
         played = lifetimes.Lifetimes(ends, graph.value(batch[0]), queue, earlier)
+        blocks.loops.unfold(played.buffers)
 
         whole = self.costs().held
         traced = memory.costs(blocks.plan, self._accumulation, self._sharded).held

@@ -1,18 +1,22 @@
 """Tracing a recurrent layer quickly: a long row becomes many short ones, side by side.
 
 Such a layer loops over the tokens in Python, so its graph grows with the row. It saves as many
-bytes for backward over many short rows as over one long one.
+bytes for backward over many short rows as over one long one. But the gradient of each token's
+slice is an array of the whole input's size, and MLX holds them all: those grow with the loop.
 """
 
 import io
+from collections.abc import Iterable
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Module
 
 from ..layout.units import flatten
+from .lifetimes import Buffer
 
 _SHORT = 32
+_SCATTERS = ("Scatter", "SliceUpdate")
 
 
 class Loops:
@@ -20,6 +24,8 @@ class Loops:
 
     def __init__(self, blocks: list[Module]) -> None:
         self._loops: dict[type, bool] = {}
+        # By the first two sizes of a folded input: the short rows that a long one became.
+        self._folds: dict[tuple[int, ...], int] = {}
         parts = [part for block in blocks for part in block.values() if isinstance(part, Module)]
         self._parts: dict[int, Any] = {id(p): (p, type(p)) for p in parts if callable(p)}
         subclasses = {base: self._subclass(base) for _, base in self._parts.values()}
@@ -32,6 +38,12 @@ class Loops:
             if not self._loops.get(base):
                 part.__class__ = base
         return any(self._loops.values())
+
+    def unfold(self, buffers: Iterable[Buffer]) -> None:
+        """Make each slice's gradient stand for those of the tokens that were folded beside it."""
+        for buffer in buffers:
+            if buffer.maker and buffer.maker.name in _SCATTERS:
+                buffer.nbytes *= self._folds.get(buffer.shape[:2], 1)
 
     def _subclass(self, base: Any) -> type:
         def call(part: Module, x: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -51,6 +63,7 @@ class Loops:
             if not self._loops[base]:
                 return run(x)
             folded = mx.pad(x, [(0, 0), (0, -tokens % _SHORT), (0, 0)]).reshape(-1, _SHORT, width)
+            self._folds[folded.shape[:2]] = len(folded) // rows
             out = run(folded)
             return out.reshape(rows, -1, out.shape[-1])[:, :tokens]
 

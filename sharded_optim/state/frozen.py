@@ -123,6 +123,10 @@ class Frozen:
         # All bits set is NaN in every float type, for a step that never has them filled.
         return mx.array(np.full((rows, width), 255, np.uint8))
 
+    def rows(self, table: Tensor, indices: np.ndarray, width: int) -> mx.array:
+        self.read_rows(table, indices, raw := np.empty((indices.size, width), np.uint8))
+        return mx.array(raw)
+
     def read_rows(self, table: Tensor, indices: np.ndarray, into: np.ndarray) -> None:
         """Fill the first rows of `into`, which holds bytes."""
         file, name = self._places[table.name]

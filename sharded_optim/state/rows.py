@@ -35,12 +35,8 @@ def _as_rows(raw: mx.array, table: Tensor) -> mx.array:
 
 def read_now(frozen: Frozen, tables: Sequence[Tensor], indices: mx.array) -> list[mx.array]:
     """`table[indices]` for each of `tables`, where `indices` is a vector with a value."""
-    wanted, rows = np.array(indices).astype(np.int64), []
-    for table in tables:
-        raw = np.empty((wanted.size, _width(table)), np.uint8)
-        frozen.read_rows(table, wanted, raw)
-        rows.append(_as_rows(mx.array(raw), table))
-    return rows
+    wanted = np.array(indices).astype(np.int64)
+    return [_as_rows(frozen.rows(table, wanted, _width(table)), table) for table in tables]
 
 
 class Rows:

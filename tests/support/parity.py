@@ -12,6 +12,8 @@ from mlx.utils import tree_map
 from sharded_optim import ShardedOptimizer
 from tests.support import models
 
+# A GPU sums in an order that changes from run to run. This factor has not been tried on one.
+SLACK = 1 if mx.default_device() == mx.cpu else 10
 OPTIMIZERS = {
     "sgd": lambda: optim.SGD(0.05, momentum=0.9),
     "adamw": lambda: optim.AdamW(optim.cosine_decay(3e-3, 20), eps=1e-6),
@@ -29,6 +31,7 @@ class Run:
 
 def assert_same_weights(got, want, start, tolerance=1e-3):
     """Each tensor within `tolerance` of the distance that training moved it."""
+    tolerance = tolerance if SLACK == 1 else max(SLACK * tolerance, 1e-4)
     assert got.keys() == want.keys()
     assert any(np.any(want[name] != start[name]) for name in want), "training moved nothing"
     for name, value in want.items():
@@ -38,7 +41,7 @@ def assert_same_weights(got, want, start, tolerance=1e-3):
 
 
 def assert_same_run(got, want, tolerance=1e-3):
-    np.testing.assert_allclose(got.losses, want.losses, rtol=tolerance / 10)
+    np.testing.assert_allclose(got.losses, want.losses, rtol=SLACK * tolerance / 10)
     assert_same_weights(got.weights, want.weights, want.start, tolerance)
     assert got.files.keys() == want.files.keys()
     for name, (dtypes, weights) in want.files.items():

@@ -122,6 +122,11 @@ def attach(optimizer: ShardedOptimizer, frame: FrameType) -> None:
         return
     if "state" in frame.f_locals:
         return  # A later read by a trainer that is under way.
+    if handle.cluster.comm.backend.on_gpu:
+        raise RuntimeError(
+            f"{name} sums its losses on the CPU, which NCCL cannot do, with or without sharding. "
+            "Use the ring backend, or a loop of your own."
+        )
     args: Any = frame.f_locals.get("args")
     if handle.has_placeholders:
         if not (args and "optimizer" in frame.f_locals and asks_when_to_save(frame.f_code)):

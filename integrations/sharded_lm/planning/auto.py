@@ -107,6 +107,9 @@ def _choose(options: dict[str, Any], budgets: list[int], free: list[str], rate: 
     args = SimpleNamespace(**options)
     planner = Planner(args, budgets, free, rate)
     stages = planner.stages(args) if args.zero_stage == "auto" else [args.zero_stage]
+    if "zero_stage" in free and args.ranks > 1 and mx.default_device() == mx.gpu:
+        # There a GPU waits for a slower rank, as it does under stock, and Metal may kill it.
+        stages = [stage for stage in stages if stage > 1]
     if choice := planner.choose(args, stages):
         return choice
     peak = max(planner.peaks(planner.leanest(args), stages[-1]))

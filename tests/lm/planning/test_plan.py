@@ -193,7 +193,7 @@ def test_any_options_are_planned_without_evaluating(dtype, more, tmp_path):
 def test_advice_gets_leaner_as_memory_shrinks(small):
     args = options(small, f"{FULL} --batch-size 8 --max-seq-length 128 --grad-accumulation-steps 3")
     planner, found = Planner(args, 0), []
-    for planner.budget in (1e9, 140e6, 100e6, 60e6):
+    for planner.budget in (1e9, 140e6, 100e6, 45e6):
         settings, choice = advise(planner, args)
         assert planner.peak(settings, choice.stage).total * MARGIN <= planner.budget
         found.append((settings.grad_checkpoint, settings.batch_size // settings.ranks))
@@ -208,7 +208,7 @@ def test_advice_gets_leaner_as_memory_shrinks(small):
 def test_advice_takes_lean_state_before_it_adds_machines(tmp_path):
     write_headers(tmp_path, "BF16", **SMALL)
     args = options(tmp_path, f"{FULL} --batch-size 2 --max-seq-length 32")
-    settings, _ = advise(Planner(args, 45e6), args)
+    settings, _ = advise(Planner(args, 55e6), args)
     assert (settings.lean_state, settings.master_dtype, settings.ranks) == (True, "float32", 2)
 
 
@@ -260,7 +260,30 @@ def test_planned_peak_is_within_a_tenth_of_the_measured_one(run, tmp_path):
     assert accuracy.planned(run, flags) == pytest.approx(measured, rel=accuracy.TOLERANCE)
 
 
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
+def test_the_automatic_choice_stays_within_each_ranks_budget():
+    assert list(accuracy.automatic([1])) == [True]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_published_tables_hold():
     assert not accuracy.main([])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
+def test_a_base_that_is_kept_costs_its_size_once(tmp_path, monkeypatch):
+    wide = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 6}
+    monkeypatch.setitem(
+        accuracy.MODELS, "wide", wide | {"num_attention_heads": 16, "num_key_value_heads": 4}
+    )
+    flags = accuracy.prepare(
+        accuracy.Run("wide", "LoRA", False, 32, 2, more="--memory-budget 9GB"), tmp_path
+    )
+    args = plan.parse(flags)
+    choice, measured = Planner(args, 9e9).choose(args, [3]), accuracy.measured(2, flags, tmp_path)
+    base = (tmp_path / "model/model.safetensors").stat().st_size
+    print(f"of the base: planned {choice.peak_bytes / base:.3f}, measured {measured / base:.3f}")
+    assert choice.kept_units == 7 and measured <= 1.2 * base
+    assert choice.peak_bytes == pytest.approx(measured, rel=accuracy.TOLERANCE)

@@ -9,6 +9,7 @@ import matplotlib.colors
 import matplotlib.image
 import mlx_lm
 import pytest
+from mlx_lm.tuner import trainer
 
 from sharded_lm import lora
 from sharded_lm.inputs.errors import InputError
@@ -123,3 +124,23 @@ def test_errors_in_keys_paths_and_data_come_together(tmp_path):
         lora.run(flags.split())
     expected = ["iters", "no folder", "train.jsonl:1"]
     assert [word in line for word, line in zip(expected, caught.value.problems)] == [True] * 3
+
+
+@pytest.mark.parametrize(("threshold", "clears"), [("0", True), ("1TB", False)])
+def test_the_clear_cache_threshold_reaches_the_trainer(threshold, clears, command, monkeypatch):
+    thresholds = []
+    monkeypatch.setattr(trainer, "_clear_cache", thresholds.append)
+    command(f"--iters 1 --clear-cache-threshold {threshold}")
+    assert (thresholds[-1] == 0) == clears
+
+
+@pytest.mark.parametrize(
+    ("kind", "offload"), [("lora", "frozen"), ("full", "all"), ("dora", "all --lean-state")]
+)
+def test_the_command_offloads(kind, offload, command, model, tmp_path):
+    flags = f"--fine-tune-type {kind} --iters 2 --test --offload-dir {tmp_path / 'disk'} --offload"
+    want = command(f"{flags} {offload.replace('all', 'none').replace('frozen', 'none')}", "want", 2)
+    got = command(f"{flags} {offload}", "got", 2)
+    assert raw(got / "adapters.safetensors") == raw(want / "adapters.safetensors")
+    assert metrics(got)[-1]["test_loss"] == metrics(want)[-1]["test_loss"]
+    assert (tmp_path / "disk").is_dir()
