@@ -1,6 +1,7 @@
-"""Fine-tunes every block of a small model on two ranks, then asks stock mlx-lm a question.
+"""Fine-tunes every block of a small model on two ranks, and compares the peak with stock's.
 
-Arguments go to `sharded_lm.lora`, after those of `full.yaml`.
+Then stock mlx-lm answers a question with the result. Arguments go to `sharded_lm.lora`, after those
+of `full.yaml`.
 """
 
 import json
@@ -13,9 +14,13 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 TOOLS = Path(sys.executable).parent
-RANKS = 2
-# mlx.launch exits 0 even when a rank fails, so each rank that succeeds leaves a mark here.
-MARKS = "SHARDED_DEMO_MARKS"
+RANKS, BAR = 2, 40
+JOB = ["-c", str(HERE / "full.yaml"), "--data", str(HERE / "data")]
+OURS = ["--zero-stage", "3", "--offload", "all", "--lean-state"]
+# Stock reaches its peak in its second step.
+STOCK = ["--zero-stage", "0", "--iters", "2", "--val-batches", "1"]
+# mlx.launch exits 0 even when a rank fails, so each rank that succeeds leaves its peak here.
+PEAKS = "SHARDED_DEMO_PEAKS"
 
 
 def free_port() -> int:
@@ -24,24 +29,48 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def main() -> None:
+def on_a_rank() -> None:
+    import mlx.core as mx
+
     from sharded_lm import lora
+
+    lora.main(sys.argv[1:])
+    Path(os.environ[PEAKS], os.environ["MLX_RANK"]).write_text(str(mx.get_peak_memory()))
+
+
+def peak_of(job: list[str]) -> int:
+    """Run the job, and return the worst rank's peak."""
+    with tempfile.TemporaryDirectory() as folder:
+        launch = [TOOLS / "mlx.launch", "-n", str(RANKS), "--starting-port", str(free_port())]
+        launch += ["--env", f"{PEAKS}={folder}", "--", sys.executable, __file__, *job]
+        subprocess.run(launch, input=b"", check=True)
+        peaks = [Path(folder, str(rank)) for rank in range(RANKS)]
+        if failed := [path.name for path in peaks if not path.exists()]:
+            sys.exit(f"The demo failed on rank {' and '.join(failed)}.")
+        return max(int(path.read_text()) for path in peaks)
+
+
+def bars(title: str, rows: dict[str, float], unit: str) -> None:
+    print(f"\n{title}")
+    for name, value in rows.items():
+        print(f"  {name:<16}{'█' * round(BAR * value / max(rows.values())):<{BAR}}  {value:{unit}}")
+
+
+def main() -> None:
     from sharded_lm.inputs import options
 
-    job = ["-c", str(HERE / "full.yaml"), "--data", str(HERE / "data"), *sys.argv[1:]]
-    if MARKS in os.environ:
-        lora.main(job)
-        Path(os.environ[MARKS], os.environ["MLX_RANK"]).touch()
-        return
-    with tempfile.TemporaryDirectory() as marks:
-        launch = [TOOLS / "mlx.launch", "-n", str(RANKS), "--starting-port", str(free_port())]
-        launch += ["--env", f"{MARKS}={marks}", "--", sys.executable, __file__, *sys.argv[1:]]
-        subprocess.run(launch, input=b"", check=True)
-        failed = [str(rank) for rank in range(RANKS) if not Path(marks, str(rank)).exists()]
-    if failed:
-        sys.exit(f"The demo failed on rank {' and '.join(failed)}.")
+    job = [*JOB, *OURS, *sys.argv[1:]]
+    ours, args = peak_of(job), options.parse(job)
+    print("\nTwo steps of the same job under stock mlx-lm, for its peak:", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        stock = peak_of([*JOB, *sys.argv[1:], *STOCK, "--adapter-path", scratch])
 
-    args = options.parse(job)
+    lines = Path(args.adapter_path, "metrics.jsonl").read_text().splitlines()
+    losses = {f"iteration {row['iteration']}": row["loss"] for row in map(json.loads, lines)}
+    bars("Training loss", losses, ".2f")
+    peaks = {"stock mlx-lm": stock / 1e6, "sharded-optim": ours / 1e6}
+    bars("Peak memory on each rank, MB", peaks, ".0f")
+
     row = json.loads((HERE / "data" / "test.jsonl").read_text().splitlines()[0])
     question = row["text"].partition("A:")[0] + "A:"
     print(f"\nStock mlx_lm.generate, with the fine-tuned weights:\n{question}", flush=True)
@@ -51,4 +80,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    on_a_rank() if PEAKS in os.environ else main()

@@ -6,7 +6,6 @@ adapter_path: out/full
 train: true
 fine_tune_type: full
 num_layers: -1
-zero_stage: 3
 optimizer: adamw
 learning_rate: 5e-5
 batch_size: 2

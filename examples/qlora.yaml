@@ -1,4 +1,4 @@
-# LoRA on a 4-bit base, which is sharded as it is stored. On each machine, first:
+# LoRA on a 4-bit base. On each machine, first:
 #   mlx_lm.convert --hf-path HuggingFaceTB/SmolLM2-135M-Instruct -q --mlx-path out/4bit
 # Then:
 #   mlx.launch -n 2 -- sharded_lm.lora -c examples/qlora.yaml
@@ -7,7 +7,6 @@ data: examples/data
 adapter_path: out/qlora
 train: true
 fine_tune_type: lora
-zero_stage: 3
 grad_checkpoint: true
 learning_rate: 1e-4
 batch_size: 2

@@ -58,6 +58,7 @@ def test_config_trains(name, tmp_path):
         "--adapter-path",
         tmp_path / "out",
         "--num-layers=-1",
+        "--zero-stage=3",
         "--iters=8",
         "--learning-rate=3e-3",
     ]
@@ -83,6 +84,7 @@ def assert_demo_works(tmp_path, python):
     done = demo(tmp_path, python)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "memory per rank" in done.stdout and "Stock mlx_lm.generate" in done.stdout
+    assert re.search(r"stock mlx-lm +█* +\d+\n +sharded-optim +█* +\d+", done.stdout)
     first, *_, last = losses(tmp_path / "out" / "full")
     assert last < first
 
@@ -109,6 +111,16 @@ def test_demo_runs_from_an_installed_package(source, tmp_path):
     package = next(tmp_path.glob("*.whl")) if source == "wheel" else url
     assert run([python, "-m", "pip", "install", package], tmp_path).returncode == 0
     assert_demo_works(tmp_path, python)
+    job = ["--model", "model", "--adapter-path", "out/full"]
+    for name, flags in {
+        "sharded_lm.fuse": job,
+        "sharded_lm.plan": ["--model", "model", "--num-layers=-1", "--memory", "1GB,2GB"],
+        "sharded_lm.lora": ["-c", EXAMPLES / "qlora.yaml", *job, "--num-layers=-1", "--iters=2"],
+        "sharded_optim.doctor": [],
+    }.items():
+        data = ["--data", EXAMPLES / "data"] * (name == "sharded_lm.lora")
+        done = run([python.with_name(name), *flags, *data], tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_loop_learns_and_saves(tmp_path):
@@ -137,6 +149,7 @@ def test_snippet_runs(name, tmp_path, monkeypatch):
         model, rows = models.llama(layers=2), models.rows(8, longest=12)
         names = {"mx": mx, "nn": nn, "optim": optim, "ShardedOptimizer": ShardedOptimizer}
         names |= {"model": model, "train_set": rows, "valid_set": rows, "train": trainer.train}
+        names["load_teacher"] = models.llama
         names["args"] = trainer.TrainingArgs(batch_size=2, iters=2, val_batches=1)
         if "ShardedOptimizer(" not in code:
             names["optimizer"] = ShardedOptimizer(optim.AdamW(1e-3), model)

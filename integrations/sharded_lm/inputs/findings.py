@@ -15,10 +15,13 @@ class Findings:
     errors: list[tuple[str, InputError]] = field(default_factory=list)
     # The keys that mlx-lm ignores, and so do we, each with a hint or "".
     ignored: dict[str, str] = field(default_factory=dict)
+    # The keys that we obey in a spelling that mlx-lm would ignore: its spelling, and the user's.
+    respelt: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
     def excuse(self, unused: Collection[str]) -> None:
         """mlx-lm never looks at a key that the run does not use, so no value is wrong there."""
+        self.respelt = {name: own for name, own in self.respelt.items() if name not in unused}
         errors, self.errors = self.errors, []
         for name, error in errors:
             if any(f"{name}.".startswith(f"{key}.") for key in unused):
@@ -33,6 +36,9 @@ class Findings:
         if self.ignored:
             keys = [name + f" ({hint})" * bool(hint) for name, hint in self.ignored.items()]
             warn(printable(f"Ignored, as in mlx_lm.lora: {', '.join(_capped(keys))}."))
+        if self.respelt:
+            keys = [f"{written} (write {name})" for name, written in self.respelt.items()]
+            warn(printable(f"Obeyed, though mlx_lm.lora would ignore it: {', '.join(keys)}."))
         for remark in _capped(self.remarks):
             warn(printable(remark))
         if self.errors:

@@ -137,6 +137,8 @@ def _lora_parameters(value: Value) -> dict[str, Any]:
     hints |= {"r": "did you mean 'rank'?", "target_modules": "did you mean 'keys'?"}
     # mlx-lm needs all three numbers. A default must not stand in for one that was misnamed.
     whole = isinstance(value.content, dict) and value.content.keys() >= {"rank", "scale", "dropout"}
+    if isinstance(value.content, dict) and "scale" not in value.content:
+        hints |= dict.fromkeys(("alpha", "lora_alpha"), "add 'scale', which is alpha / rank")
     defaults: Any = CONFIG_DEFAULTS["lora_parameters"]
     return {**defaults, **section(rules, hints=hints, refuses=lambda *_: not whole)(value)}
 

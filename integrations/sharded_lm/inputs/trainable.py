@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Module
+from mlx.utils import tree_flatten
 
 from sharded_lm.compat.adapters import adapters_of, bases_of, needs_merging
 from sharded_lm.inputs.errors import InputError, nearest, quote
@@ -35,6 +36,11 @@ def unfreeze(model: Module, patterns: Sequence[str] | None) -> None:
                 )
             if mx.issubdtype(module[key].dtype, mx.floating):
                 module.unfreeze(keys=key, recurse=False)
+    if not tree_flatten(Module.trainable_parameters(model)):
+        raise InputError(
+            "lora_parameters.keys names no layer of this model; write each as it is named inside a "
+            "block, such as self_attn.q_proj"
+        )
     if patterns and needs_merging(model) and any(map(is_quantized, bases_of(model))):
         raise InputError(
             "--trainable: mlx-lm loads adapters with other weights only if they are merged, and a "

@@ -221,7 +221,7 @@ def section(
                 elif item.content is not None:
                     found[key] = rules[key](replace(item, name=name))
                     if written != key and key not in ours:
-                        item.remark(f"obeyed, but mlx_lm.lora would ignore it; write {key!r}")
+                        findings.respelt[name] = item.name
             except InputError as error:
                 findings.errors.append((name, error))
         for key in required:

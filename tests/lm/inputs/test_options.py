@@ -289,7 +289,7 @@ def test_partial_sections_keep_the_other_defaults(load):
             "lora_parameters:\n  rnak: 4",
             ":2: lora_parameters.rnak: unknown key; did you mean 'rank'",
         ),
-        ("lora_parameters: {alpha: 16}", "reads 'scale'"),
+        ("lora_parameters: {alpha: 16}", "add 'scale', which is alpha / rank"),
         (
             "optimizer: adamw\noptimizer_config: {adamw: {weight_decy: 0}}",
             "did you mean 'weight_decay'",

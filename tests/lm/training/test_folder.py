@@ -117,6 +117,11 @@ def test_only_a_model_with_batch_norm_hears_of_it(command, tmp_path, capsys, rec
     assert "BatchNorm" in capsys.readouterr().out
 
 
+def test_keys_that_name_no_layer_are_named(command, tmp_path):
+    with pytest.raises(InputError, match=r"keys names no layer.*self_attn\.q_proj"):
+        command(config(tmp_path, "lora_parameters: {keys: [q_proj]}"))
+
+
 def test_errors_in_keys_paths_and_data_come_together(tmp_path):
     (tmp_path / "train.jsonl").write_text("{broken")
     flags = config(tmp_path, f"train: true\niters: x\nmodel: ./no/such\ndata: {tmp_path}")
