@@ -15,7 +15,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner import trainer
 
 from sharded_lm import lora
-from sharded_lm.training.metrics import Metrics
+from sharded_lm.training.reports import Reports
 from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.testing import rehearse
 from tests.support import cluster, models
@@ -222,14 +222,14 @@ def test_the_command_peaks_in_a_step_and_not_in_loading_or_saving(kind, tmp_path
         peaks.append(mx.get_peak_memory() - before)
         mx.reset_peak_memory()
 
-    monkeypatch.setattr(Metrics, "on_train_loss_report", note)
+    monkeypatch.setattr(Reports, "on_train_loss_report", note)
     model = write_model(
         tmp_path / "model", hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_hidden_layers=10
     )
     flags = (
         f"--train --fine-tune-type {kind} --num-layers -1 --batch-size 4 --iters 3 --val-batches 1"
     )
-    flags += " --steps-per-report 1 --save-every 2"
+    flags += " --steps-per-report 1 --save-every 2 --zero-stage 3"
     before = active()
     mx.reset_peak_memory()
     with rehearse(4):

@@ -59,11 +59,12 @@ def timed(tuning: str, overlap: bool) -> tuple[float, float]:
     def step(*batch: mx.array) -> None:
         optimizer.update(model, nn.average_gradients(gradient(model, *batch)[1]))
 
-    compiled, marks = mx.compile(step, state, state), []
+    compiled, marks, compute = mx.compile(step, state, state), [], mx.new_stream(mx.cpu)
     key = mx.random.key(mx.distributed.init().rank())
     tokens = mx.random.randint(0, WORK.vocab, (1, WORK.tokens + 1), key=key)
     for _ in range(STEPS + 1):
-        compiled(tokens, mx.array([[0, WORK.tokens]]))
+        with mx.stream(compute):
+            compiled(tokens, mx.array([[0, WORK.tokens]]))
         mx.eval(state)
         marks.append((time.perf_counter(), psutil.net_io_counters().bytes_sent))
     steps = [(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(marks)]
@@ -72,10 +73,9 @@ def timed(tuning: str, overlap: bool) -> tuple[float, float]:
 
 def on_a_rank(tuning: str, modes: list[str]) -> None:
     results = {}
-    with mx.stream(mx.new_stream(mx.cpu)):
-        for mode in modes:
-            with rehearse(2) if mode == "alone" else contextlib.nullcontext():
-                results[mode] = timed(tuning, mode != "serial")
+    for mode in modes:
+        with rehearse(2) if mode == "alone" else contextlib.nullcontext():
+            results[mode] = timed(tuning, mode != "serial")
     if mx.distributed.init().rank() == 0:
         print(MARK + json.dumps(results))
 

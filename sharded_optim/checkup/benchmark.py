@@ -1,6 +1,5 @@
 """Each stage beside the plain optimizer on these machines, as a Markdown table."""
 
-import contextlib
 import gc
 from collections.abc import Iterator
 
@@ -34,8 +33,7 @@ def table(cluster: Cluster) -> Iterator[str]:
     def trial(stage: Stage | None, overlap: bool = True) -> Result:
         gc.collect()  # Or the last trial's arrays would count in this one's peak.
         # On a CPU, compute gets a stream of its own, as it has on a GPU.
-        with contextlib.nullcontext() if on_gpu else mx.stream(stream):
-            return train(cluster, shape, stage, overlap)
+        return train(cluster, shape, stage, overlap, None if on_gpu else stream)
 
     def worst(value: float) -> float:
         return float(max(cluster.share(_COMPARING, value)))

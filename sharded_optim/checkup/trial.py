@@ -84,7 +84,13 @@ class Result:
         return float(np.max([norm(self.weights[n] - w) / norm(w - start[n]) for n, w in pairs]))
 
 
-def train(cluster: Cluster, shape: Shape, stage: Stage | None, overlap: bool = True) -> Result:
+def train(
+    cluster: Cluster,
+    shape: Shape,
+    stage: Stage | None,
+    overlap: bool = True,
+    compute: mx.Stream | None = None,
+) -> Result:
     """With SGD, because Adam would hide a wrong scale. With no `stage`, it is not wrapped."""
     model = _Model(shape)
     model.load_weights([(name, mx.array(v)) for name, v in first_weights(shape).items()])
@@ -107,7 +113,8 @@ def train(cluster: Cluster, shape: Shape, stage: Stage | None, overlap: bool = T
         start = time.perf_counter()
         # Lengths differ between ranks, as those of padded batches do.
         size = (4, shape.tokens + cluster.rank % 2)
-        step(mx.array(generator.integers(shape.vocabulary, size=size)))
+        with mx.stream(compute or mx.default_stream(mx.default_device())):
+            step(mx.array(generator.integers(shape.vocabulary, size=size)))
         if not stage:
             cluster.meet("a step of the plain optimizer")
         mx.eval(state)

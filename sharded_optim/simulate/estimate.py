@@ -83,7 +83,6 @@ class Estimate:
         plan, carries = self._plan, self._accumulation > 1
         few = plan.stage < 2 and sum(len(b.layout.pieces) for b in plan.buckets) <= _FEW_PIECES
         self._model.train()
-        self._disk.tokens[:] = batch[:1]
         with rehearse(plan.partition.ranks) as group:
             blocks = Blocks(self._model, plan, batch[0][:, :-1], skip_blocks, few)
             step, state = compile_step(self._start(blocks.plan, group))
@@ -100,7 +99,8 @@ class Estimate:
         graph = Graph([*outputs, *(array for arrays in rounds for array in arrays)], given)
         queue = lifetimes.CPU if mx.default_device() == mx.cpu else lifetimes.METAL
         ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
-        played = lifetimes.Lifetimes(ends, graph.value(batch[0]), queue, earlier)
+        sources = [graph.value(batch[0]), graph.value(self._disk.source)]
+        played = lifetimes.Lifetimes(ends, sources, queue, earlier)
         blocks.loops.unfold(played.buffers)
 
         whole = self.costs().held

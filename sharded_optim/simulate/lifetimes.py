@@ -52,7 +52,7 @@ class Buffer:
 
 
 class Lifetimes:
-    """Plays `mx.eval(outputs)`. Time counts operations. What derives from `source` is marked.
+    """Plays `mx.eval(outputs)`. Time counts operations. What derives from `sources` is marked.
 
     Any `rounds` are evaluated first, and each is given up once the next has been queued.
     """
@@ -60,11 +60,11 @@ class Lifetimes:
     def __init__(
         self,
         outputs: Sequence[Value],
-        source: Value,
+        sources: Sequence[Value],
         queue: Queue,
         rounds: Sequence[Sequence[Value]] = (),
     ) -> None:
-        self.queue, self._source = queue, source
+        self.queue, self._sources = queue, sources
         self.buffers: list[Buffer] = []
         self.first_use: dict[Value, int] = {}
         self._views: dict[Value, tuple[Buffer, Strides]] = {}
@@ -94,7 +94,7 @@ class Lifetimes:
         for value in operation.inputs:
             self.first_use.setdefault(value, self.now)
             if value not in self._views:
-                buffer = Buffer(value.nbytes, -1, value is self._source)
+                buffer = Buffer(value.nbytes, -1, value in self._sources)
                 self.buffers.append(buffer)
                 self._bind(value, buffer, _dense(value.shape))
         held = [self._views[value][0] for value in operation.inputs]

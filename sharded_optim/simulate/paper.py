@@ -18,8 +18,8 @@ class PaperCluster(Cluster):
 
 
 class _Frozen(Frozen):
-    def __init__(self, tokens: list[mx.array]) -> None:
-        self._tokens = tokens
+    def __init__(self, source: mx.array) -> None:
+        self._source = source
 
     def adopt(self, weights: Mapping[Tensor, mx.array]) -> None: ...
 
@@ -27,12 +27,12 @@ class _Frozen(Frozen):
         return [mx.zeros(weight.shape, weight.dtype) for weight in weights]
 
     def row_buffer(self, rows: int, width: int) -> mx.array:
-        return mx.full((rows, width), self._tokens[0][0, 0], mx.uint8)
+        return mx.full((rows, width), self._source[:1], mx.uint8)
 
     def rows(self, table: Tensor, indices: np.ndarray, width: int) -> mx.array:
         return self.row_buffer(indices.size, width)
 
-    def read_rows(self, table: Tensor, indices: np.ndarray, into: np.ndarray) -> None: ...
+    def fill(self, buffer: mx.array, table: Tensor, indices: np.ndarray) -> None: ...
 
 
 class _Spill(Spill):
@@ -59,9 +59,9 @@ class PaperDisk(Disk):
     def __init__(self) -> None:
         # What each round would have evaluated, and then written and freed.
         self.rounds: list[list[mx.array]] = []
-        # The batch. Rows seem to be computed from it, so that what follows counts as activations.
-        self.tokens: list[mx.array] = []
-        self.frozen, self.spill = _Frozen(self.tokens), _Spill(self.rounds)
+        # Rows seem to be computed from this, so that what follows can count as activations.
+        self.source = mx.array([0, 0], mx.uint8)
+        self.frozen, self.spill = _Frozen(self.source), _Spill(self.rounds)
 
     def fault(self) -> None: ...
 

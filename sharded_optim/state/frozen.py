@@ -16,7 +16,7 @@ import mlx.core as mx
 import numpy as np
 import psutil
 
-from ..compat.arrays import raw_bytes
+from ..compat.arrays import raw_bytes, writable
 from ..layout.pieces import Tensor
 from .scratch import Scratch
 from .spill import discard, unreadable
@@ -124,10 +124,13 @@ class Frozen:
         return mx.array(np.full((rows, width), 255, np.uint8))
 
     def rows(self, table: Tensor, indices: np.ndarray, width: int) -> mx.array:
-        self.read_rows(table, indices, raw := np.empty((indices.size, width), np.uint8))
+        self._read_rows(table, indices, raw := np.empty((indices.size, width), np.uint8))
         return mx.array(raw)
 
-    def read_rows(self, table: Tensor, indices: np.ndarray, into: np.ndarray) -> None:
+    def fill(self, buffer: mx.array, table: Tensor, indices: np.ndarray) -> None:
+        self._read_rows(table, indices, writable(buffer))
+
+    def _read_rows(self, table: Tensor, indices: np.ndarray, into: np.ndarray) -> None:
         """Fill the first rows of `into`, which holds bytes."""
         file, name = self._places[table.name]
         width = into.shape[1]

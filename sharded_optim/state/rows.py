@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..compat.arrays import writable
 from ..compat.transforms import listening_tuple, tracing
 from ..distributed.cluster import Cluster
 from ..layout.pieces import Tensor
@@ -75,7 +74,7 @@ class Rows:
             values = np.array(wanted).astype(np.int64)
             frozen, tables, arrays = list(self._buffers.values())[values[0]]
             for table, array in zip(tables, arrays):
-                frozen.read_rows(table, values[1:], writable(array))
+                frozen.fill(array, table, values[1:])
 
     def _note(self, wanted: mx.array) -> mx.array:
         self._wanted = wanted

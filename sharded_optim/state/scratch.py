@@ -19,11 +19,11 @@ _OPEN_FILES = (2**16, 10240)
 
 
 @contextlib.contextmanager
-def locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """The system drops the lock when its process dies."""
+def locked(path: Path) -> Iterator[None]:
+    """Raises `BlockingIOError` if it is taken. The system drops a lock when its process dies."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, how)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:
         os.close(descriptor)
@@ -52,16 +52,13 @@ class Scratch:
         with self.guarded():
             # Not its parents: a disk that is not mounted must not be stood in for by a folder.
             self._parent.mkdir(exist_ok=True)
-            # No run looks for dead folders while another has made its own and not yet locked it.
-            with locked(self._parent):
-                for other in self._parent.glob(f"{_PREFIX}*"):
-                    with (
-                        contextlib.suppress(OSError),
-                        locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB),
-                    ):
-                        shutil.rmtree(other)
-                self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._parent))
-                held.enter_context(locked(self.path))
+            for other in self._parent.glob(f"{_PREFIX}*"):
+                with contextlib.suppress(OSError), locked(other):
+                    shutil.rmtree(other)
+            # It gets the name that other runs look for only once it is locked.
+            new = Path(tempfile.mkdtemp(prefix=".", dir=self._parent))
+            held.enter_context(locked(new))
+            self.path = new.rename(self._parent / f"{_PREFIX}{new.name[1:]}")
             held.callback(shutil.rmtree, self.path, ignore_errors=True)
         if self.fault:
             raise self.fault

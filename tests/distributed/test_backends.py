@@ -50,6 +50,7 @@ def test_an_unknown_backend_is_asked_only_for_what_all_have():
 def test_collectives_go_on_the_device_that_the_backend_needs(variables, device, monkeypatch):
     monkeypatch.setattr(backends, "os", types.SimpleNamespace(environ=variables))
     monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("MLX_USE_CUDA_GRAPHS", "0")
     monkeypatch.setattr(mx, "default_stream", lambda device: device)
     assert Collectives(connect(GROUP, 60)).stream == mx.Device(device)
 

@@ -37,9 +37,9 @@ def longest_wait(kind, stage, late, on_the_host=True):
             mx.synchronize(stream)
             waits.append(time.monotonic() - start)
 
+    model = models.tuned(models.llama(layers=2), kind)
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, stage=stage)
     with mx.stream(stream):
-        model = models.tuned(models.llama(layers=2), kind)
-        optimizer = ShardedOptimizer(optim.SGD(0.1), model, stage=stage)
         state = [model.state, optimizer.state]
 
         def step(*batch):
@@ -76,20 +76,21 @@ def test_without_the_hosts_wait_the_compute_stream_would_wait(tmp_path):
 
 
 def on_two_streams(shares):
-    for kind, stage in (("all", 3), ("all", 2), ("lora", 3)):
-        runs = []
-        for own in (0, stage):
-            model, keywords = models.tuned(models.llama(layers=2), kind), {"shares": shares}
-            with mx.stream(mx.new_stream(mx.cpu)):
-                more = {
-                    "keywords": keywords,
-                    "data": models.rows(longest=20),
-                    "grad_accumulation_steps": 2,
-                }
-                runs.append(
-                    trainer_run(model, OPTIMIZERS["sgd"](), own, f"{kind}{stage}{own}", **more)
-                )
-        assert_same_run(*reversed(runs))
+    def train(*args, **keywords):
+        with mx.stream(mx.new_stream(mx.cpu)):
+            trainer.train(*args, **keywords)
+
+    def run(kind, stage):
+        model, folder = models.tuned(models.llama(layers=2), kind), f"{kind}{stage}"
+        more = {"train": train, "data": models.rows(longest=20), "grad_accumulation_steps": 2}
+        return trainer_run(
+            model, OPTIMIZERS["sgd"](), stage, folder, keywords={"shares": shares}, **more
+        )
+
+    for kind, stages in (("all", (2, 3)), ("lora", (3,))):
+        want = run(kind, 0)
+        for stage in stages:
+            assert_same_run(run(kind, stage), want)
 
 
 @pytest.mark.parametrize(
@@ -113,10 +114,12 @@ def test_masters_are_cast_and_gradients_added_on_the_compute_stream(monkeypatch)
 
     monkeypatch.setattr(Store, "weights", noted)
     monkeypatch.setattr(collectives.Collectives, "start_reduce_scatter", unadded)
-    with rehearse(2), mx.stream(stream):
+    with rehearse(2):
         model = models.llama(layers=2, dtype=mx.bfloat16)
         ShardedOptimizer(optim.SGD(0.1), model)
-        nn.value_and_grad(model, lambda: model(mx.array([[1, 2]])).sum())()
+        with mx.stream(stream):
+            nn.value_and_grad(model, lambda: model(mx.array([[1, 2]])).sum())()
+            print(seen)
     assert len(seen) > 6 and all(seen)
 
 

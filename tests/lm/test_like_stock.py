@@ -52,7 +52,7 @@ KEYS = {
         {"weight_decay": 0.1, "adamw": {"weight_decy": 0.1}},
     ],
 }
-UNKNOWN = {"lora_layers": 2, "use_dora": False, "stage": "sft", "wandb": None, 3: [{"a": None}]}
+UNKNOWN = {"lora_layers": 2, "use_dora": False, "stage": "sft", "wandb": None, "3": [{"a": None}]}
 UNKNOWN |= {
     "weight_decay": 0.01,
     "num_epochs": 3,
@@ -64,7 +64,7 @@ USER = {"role": "user", "content": "Explain the amber lamp."}
 REPLY = {"role": "assistant", "content": "Fog is coming."}
 # For each format, a usual row and then odd ones.
 ROWS = [
-    [{"text": "The amber lamp."}, {"text": " \n"}, {"text": "a", "id": None}, {"text": ""}],
+    [{"text": "The amber lamp."}, {"text": " \n"}, {"text": "a", "id": None}],
     [
         {"prompt": "Explain.", "completion": "Fog."},
         {"prompt": "2 + 2", "completion": 4},

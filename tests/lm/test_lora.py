@@ -17,6 +17,7 @@ from mlx_lm.tuner import callbacks, trainer
 import sharded_lm
 from sharded_lm import lora
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.planning import auto
 from sharded_lm.training import job
 from sharded_optim import ClusterError
 from sharded_optim.testing import run_ranks
@@ -285,3 +286,23 @@ def test_an_error_is_one_line_and_a_failure_on_every_real_rank(flags, tmp_path):
         assert outcome.output.splitlines() == [
             "sharded_lm.lora: error: batch_size 3 cannot be split evenly over 2 ranks; use 2 or 4"
         ]
+
+
+def test_with_no_options_a_hub_data_set_is_planned_and_trained_on(model, tmp_path):
+    (tmp_path / "datasets.py").write_text(
+        "exceptions = None\ndef load_dataset(_): return {'train': [{'text': 'The lamp.'}] * 4}"
+    )
+    argv = ["--train", "--model", model, "--data", "owner/name", "--num-layers=1", "--iters=1"]
+    env = UNCOMPILED | {"PYTHONPATH": str(tmp_path)}
+    first, _ = cluster.succeed(2, [*COMMAND, *argv], tmp_path, env=env, deadline=120)
+    assert "stage 2 is the fastest that fits" in first.output
+
+
+def test_with_no_options_a_run_that_cannot_be_planned_still_runs(
+    flags, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(auto, "_ask_child", lambda *_: {"error": "cannot plan this run"})
+    argv = flags("--train")
+    del argv[(at := argv.index("--zero-stage")) : at + 2]
+    on_ranks(argv)
+    assert "Trying stage 3 all the same" in capsys.readouterr().out and saved(tmp_path / "out")

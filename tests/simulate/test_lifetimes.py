@@ -49,7 +49,7 @@ def test_played_peak_is_the_measured_peak(name):
         out = function(x)
     # `x` is still ours, so it cannot be written over.
     found = graph.Graph([out, x], [x])
-    played = lifetimes.Lifetimes(found.outputs, found.value(x), lifetimes.CPU)
+    played = lifetimes.Lifetimes(found.outputs, [found.value(x)], lifetimes.CPU)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     mx.eval(out)
@@ -64,5 +64,5 @@ def test_the_queue_bounds_what_is_allocated_ahead(queue, most):
     for _ in range(200):
         out = out @ x
     found = graph.Graph([out], [x])
-    played = lifetimes.Lifetimes(found.outputs, found.value(x), queue)
+    played = lifetimes.Lifetimes(found.outputs, [found.value(x)], queue)
     assert max(played.growth(played.buffers)) / x.nbytes == pytest.approx(most, abs=1)

@@ -11,13 +11,19 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.datasets import CacheDataset
 
 
-def digest_of(dataset: Any) -> str | None:
-    """A hash of the rows in order, however their file spelt them. None for an unknown kind."""
+def digest_of(dataset: Any, *settings: Any) -> str | None:
+    """A hash of the rows in order and how they are read, however their file spelt them.
+
+    None for an unknown kind of data set.
+    """
     while type(dataset).__module__ == CacheDataset.__module__:
+        settings += tuple(v for v in vars(dataset).values() if isinstance(v, str | bool))
         dataset = dataset._data
+    if hasattr(dataset, "_fingerprint"):  # Hugging Face's own hash.
+        dataset = [dataset._fingerprint]
     if not isinstance(dataset, list | tuple):
         return None
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(settings).encode())
     encoder = json.JSONEncoder(sort_keys=True, default=lambda array: array.tolist())
     try:
         for row in dataset:

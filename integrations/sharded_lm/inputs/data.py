@@ -13,7 +13,7 @@ from typing import Any
 from mlx_lm.tuner.datasets import create_dataset, load_dataset
 
 from sharded_lm.compat.datasets import digest_of, rows_drawn
-from sharded_lm.inputs.errors import InputError, nearest, printable, quote
+from sharded_lm.inputs.errors import InputError, nearest, printable
 from sharded_lm.inputs.jsonl import Row, read_rows
 from sharded_lm.inputs.rows import Format
 from sharded_optim.integration import warn
@@ -83,7 +83,7 @@ def datasets(
 def iters_for(args: SimpleNamespace, rows: int) -> int:
     """`epochs` as iterations, rounded up to a whole update."""
     batches, accumulation = args.epochs * (rows // args.batch_size), args.grad_accumulation_steps
-    return int(math.ceil(round(batches / accumulation, 6)) * accumulation)
+    return int(max(1, math.ceil(round(batches / accumulation, 6))) * accumulation)
 
 
 def try_odd_rows(args: SimpleNamespace, records: Records, sets: tuple[Any, ...]) -> None:
@@ -164,8 +164,8 @@ def _read_split(folder: Path, split: str, args: SimpleNamespace, records: Record
             f"{path}: a batch needs {args.batch_size} rows and the file has {len(rows)}; "
             "add rows or lower batch_size"
         )
-    if form and form.odd_role:
+    if form and form.odd_case:
         warn(
-            f"{printable(str(path))} has the role {quote(form.odd_role)}. It is used as written, "
-            "as in mlx_lm.lora, but chat templates know roles only in lower case."
+            f"{printable(str(path))} has {form.odd_case}. It is left as written, as in mlx_lm.lora, "
+            "but chat templates know it only in lower case."
         )

@@ -46,6 +46,8 @@ OPTIONS["keep_best"] = declared.Option(
 DEFAULTS = {name: declared.as_text(option.default) for name, option in OPTIONS.items()}
 _RULES = rules.RULES | {name: rules.rule_for_option(option) for name, option in OPTIONS.items()}
 _RULES["resume"] = rules.read_resume
+_RULES["offload"] = rules.or_off(_RULES["offload"], "none")
+_RULES["max_grad_norm"] = rules.or_off(_RULES["max_grad_norm"], None)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -120,7 +122,7 @@ def read(
         )
         file = top(read_config(Path(flags["config"]), findings))
     args = SimpleNamespace(**copy.deepcopy(defaults) | file | flags)
-    findings.excuse([*rules.unused(args), *flags])
+    findings.excuse([*rules.unused(args), *flags, *["epochs"] * ("iters" in file | flags)])
     if flags.get("epochs") and "iters" in flags:
         findings.errors.append(("epochs", InputError("--epochs replaces --iters; give only one")))
     elif args.epochs and "epochs" not in flags and "iters" in file | flags:

@@ -43,11 +43,14 @@ class Format:
                 "rows"
             )
         self.kind, self.fields, self._masks = kind, formats[kind], args.mask_prompt
-        self.odd_role: str | None = None
+        # A name that is used as written, though its letter case is probably a mistake.
+        self.odd_case: str | None = None
 
     def tidy(self, row: Row) -> Row:
         """The row with its fields in the letter case that mlx-lm looks for."""
-        row = _cased(row, self.fields if self.kind == "text" else [*self.fields, "tools"])
+        row = _cased(row, self.fields)
+        if self.kind != "text" and _cased(row, ["tools"]) is not row:
+            self.odd_case = "another spelling of the field 'tools'"
         if self.kind == "chat" and isinstance(messages := row.get(self.fields[0]), list):
             keys = ["role", "content"]
             messages[:] = [_cased(m, keys) if isinstance(m, dict) else m for m in messages]
@@ -72,7 +75,7 @@ class Format:
             if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
                 return f"message {number} has no 'role'; write it as {_MESSAGE}"
             if role not in _ROLES and role.lower() in _ROLES:
-                self.odd_role = role
+                self.odd_case = f"the role {quote(role)}"
             if found := _of_text(f"the 'content' of message {number}", message.get("content")):
                 return found
         if self._masks and len(messages) == 1:

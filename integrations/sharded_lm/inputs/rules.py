@@ -171,6 +171,11 @@ def _report_to(value: Value) -> str:
     return ",".join(service(Value(name, value.where)) for name in values.names(value))
 
 
+def or_off(rule: Rule, off: Any) -> Rule:
+    """Other trainers have a key of this name, and these spellings to turn it off."""
+    return lambda value: off if value.word in ("0", "0.0", "false", "no", "off") else rule(value)
+
+
 def read_resume(value: Value) -> bool:
     if "/" in value.word or "." in value.word:
         raise value.error(
@@ -221,7 +226,7 @@ RULES: dict[str, Rule] = {
 # Names that people try, too far from the real ones to count as misspellings.
 OTHER_NAMES = {"lora_layers": "num_layers", "lr": "learning_rate", "stage": "zero_stage"}
 OTHER_NAMES |= dict.fromkeys(("grad_clip", "clip_grad_norm", "gradient_clipping"), "max_grad_norm")
-OTHER_NAMES |= dict.fromkeys(("num_epochs", "num_train_epochs"), "epochs")
+OTHER_NAMES |= dict.fromkeys(("n_epochs", "num_epochs", "num_train_epochs"), "epochs")
 OTHER_NAMES |= {"max_steps": "iters", "output_dir": "adapter_path", "wandb": "report_to"}
 HINTS = {
     **{wrong: f"did you mean {right!r}?" for wrong, right in OTHER_NAMES.items()},

@@ -76,6 +76,9 @@ def integer(
         if re.fullmatch(r"[1-9][0-9]{0,2}([.,][0-9]{3})+", value.word):  # One, or a thousand?
             raise value.expected(f"{what}, written without separators")
         found = _decimal(value.word)
+        if value.name and not value.quoted and re.fullmatch("0[0-7]{2,20}", value.word):
+            found = Decimal(int(value.word, 8))
+            value.remark(f"YAML reads a leading zero as octal, so this is {found}")
         if found is None or found != int(found) or abs(found) >= 2**63 or not allowed(int(found)):
             raise value.expected(what)
         return int(found)

@@ -22,6 +22,8 @@ from sharded_optim.integration import Cluster, link_rate, machine_memory, size_t
 _PLANNING = "planning the memory"
 # A CPU reports all of the machine's memory. macOS gives a GPU about this much of it.
 _USABLE_BY_CPU = 0.75
+# A plan that no one asked for gets half of this, or of the time that the other ranks will wait.
+_LONGEST_WAIT = 600
 _WHY = {
     1: "the weights and their gradients fit on every rank",
     2: "the weights fit on every rank, so none is sent twice",
@@ -37,8 +39,9 @@ def settle(
     args: SimpleNamespace, free: list[str], cluster: Cluster, say: Callable[[str, str], None]
 ) -> dict[str, Any]:
     """All ranks: the keywords for the optimizer that a plan decides."""
-    mine = [args.memory_budget, machine_memory(), platform.node(), mx.default_device() == mx.cpu]
-    given, machines, hosts, on_cpu = zip(*cluster.share(_PLANNING, mine))
+    cpu = mx.default_device() == mx.cpu
+    mine = [args.memory_budget, machine_memory(), platform.node(), cpu, args.timeout]
+    given, machines, hosts, on_cpu, timeouts = zip(*cluster.share(_PLANNING, mine))
     automatic = args.zero_stage == "auto"
     if not args.zero_stage or not (automatic or any(given)):
         return {}
@@ -55,7 +58,10 @@ def settle(
     answer = None
     with cluster.together(_PLANNING):
         if cluster.rank == 0:
-            answer = _ask_child([vars(args) | {"ranks": cluster.size}, budgets, free, rate])
+            answer = _ask_child(
+                [vars(args) | {"ranks": cluster.size}, budgets, free, rate],
+                None if asked else min(*timeouts, _LONGEST_WAIT) / 2,
+            )
     answer = cluster.share(_PLANNING, answer)[0]
     if "error" in answer:
         if asked:
@@ -94,9 +100,14 @@ def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> lis
     return [*lines, f"ranks will peak at {', '.join(peaks)}, and send {sent} per update"]
 
 
-def _ask_child(question: list[Any]) -> Any:
+def _ask_child(question: list[Any], seconds: float | None) -> Any:
     command = [sys.executable, "-m", __name__]
-    child = subprocess.run(command, input=json.dumps(question), capture_output=True, text=True)
+    try:
+        child = subprocess.run(
+            command, input=json.dumps(question), capture_output=True, text=True, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": f"planning took over {seconds:g} s"}
     if child.returncode:
         cause = (child.stderr.strip() or f"exit status {child.returncode}").splitlines()[-1]
         return {"error": f"cannot plan this run ({cause}); name a stage and unset memory_budget"}

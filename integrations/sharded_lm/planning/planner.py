@@ -63,7 +63,8 @@ class Planner:
     ) -> None:
         self.budget, self.free, self.link_rate = budget, free, link_rate
         self.outline = Outline(args)
-        self.longest_row, self.train_rows = self.outline.measure_rows(args)
+        with rehearse(args.ranks):  # mlx-lm asks for its rank, which would join a launcher's ring.
+            self.longest_row, self.train_rows = self.outline.measure_rows(args)
         self._costs: dict[str, list[Costs]] = {}
         self._peaks: dict[str, Peak] = {}
         self._built: tuple[str, dict[str, Any]] | None = None

@@ -41,8 +41,8 @@ class Weighing:
         self.draw: Batches = (lambda **k: inner(**k | {"comm_group": None})) if rows else inner
         # For each training batch since the last report, whether it counted.
         self.counted: list[bool] = []
-        # Hashes of this rank's training rows that had no target.
-        self.empty_rows: set[int] = set()
+        # This rank's training rows that had no target, in one pass over the data.
+        self.empty_rows = 0
 
     def evaluation(self, **options: Any) -> Iterator[Any]:
         """The trainer weights these losses by their tokens itself."""
@@ -50,12 +50,18 @@ class Weighing:
             yield self._weigh(batch, training=False) if self._active else batch
 
     def training(
-        self, batches: Iterator[Any], accumulation: int, count_only: Callable[[float], None]
+        self,
+        batches: Iterator[Any],
+        accumulation: int,
+        count_only: Callable[[float], None],
+        one_pass: float,
     ) -> Iterator[Any]:
         missing = 0
         for index, batch in enumerate(batches):
             self.counted.append(True)
+            before = self.empty_rows
             batch = self._weigh(batch, training=True) if self._active else batch
+            self.empty_rows = self.empty_rows if index < one_pass else before
             missing = (missing if index % accumulation else 0) + (not self.counted[-1])
             count_only(1 - missing / accumulation)
             yield batch
@@ -77,9 +83,7 @@ class Weighing:
         weight = float(own.any())
         if training:
             self.counted[-1] = bool(total)
-            self.empty_rows |= {
-                hash(np.array(tokens[int(i)]).tobytes()) for i in np.where(own == 0)[0]
-            }
+            self.empty_rows += int((own == 0).sum())
             weight *= len(self._rows) * own.sum() / max(total, 1) if self._rows else 1
         # A mean over no targets is NaN, whatever its weight, so one is made up.
         return (

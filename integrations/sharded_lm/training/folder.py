@@ -4,13 +4,13 @@ Only rank 0 calls these.
 """
 
 import contextlib
-import fcntl
 import itertools
 import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from mlx.nn import Module
 
@@ -36,7 +36,7 @@ def claimed(folder: Path) -> Iterator[None]:
     check_writable(folder)
     with contextlib.ExitStack() as held:
         try:
-            held.enter_context(locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            held.enter_context(locked(folder))
         except BlockingIOError:
             raise OSError(
                 f"Another run is using {folder}. Wait for it, or choose another adapter_path."
@@ -77,11 +77,32 @@ def set_earlier_run_aside(weights: Path, start: str | None = None) -> None:
             files.publish(path, aside / path.name)
         # The same command must work again, if this run dies before it saves.
         if start and not (gone := Path(start).resolve()).exists():
-            gone.parent.mkdir(exist_ok=True)
+            gone.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(aside / gone.relative_to(folder.resolve()), files.partial_of(gone))
             files.publish(files.partial_of(gone), gone)
     display.say("note", f"moved an earlier run's results to {aside}")
     display.say("note", f"to use them, pass --adapter-path {aside}, and --resume to go on training")
+
+
+def keep_later_weights(weights: Path, iteration: int) -> None:
+    """A resumed run that will end at `iteration` must not overwrite those of one that got further."""
+    folder = weights.parent
+    if weights.exists() and any(row["iteration"] > iteration for row in metrics_rows(folder)):
+        aside = unused_name(folder, "earlier")
+        with files.writing(aside):
+            aside.mkdir()
+            for path in filter(Path.exists, (folder / CONFIG, folder / METRICS)):
+                shutil.copyfile(path, aside / path.name)
+            files.publish(weights, aside / weights.name)
+        display.say("note", f"moved {weights.name} to {aside}, since its run had got further")
+
+
+def metrics_rows(folder: Path) -> Iterator[dict[str, Any]]:
+    path = folder / METRICS
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # Torn by a kill.
+            if (row := json.loads(line))["iteration"] >= 0:
+                yield row
 
 
 def write_adapter_config(model: Module, adapter_file: str | Path) -> None:

@@ -1,6 +1,5 @@
 """`metrics.jsonl` and its plot: a row for each of the trainer's reports."""
 
-import contextlib
 import datetime
 import json
 import math
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sharded_lm.training import plot
-from sharded_lm.training.folder import METRICS, PLOT
+from sharded_lm.training.folder import METRICS, PLOT, metrics_rows
 from sharded_optim.integration import Cluster, files
 
 REPORTING = "writing metrics.jsonl"
@@ -30,11 +29,7 @@ class Metrics:
         self._plotted = time.monotonic()
         with cluster.together(REPORTING), files.writing(self._path):
             if cluster.rank == 0:
-                for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-                    with contextlib.suppress(ValueError, KeyError, TypeError):  # Torn by a kill.
-                        self._rows += (
-                            [row] if (row := json.loads(line))["iteration"] <= done else []
-                        )
+                self._rows = [row for row in metrics_rows(folder) if row["iteration"] <= done]
                 self._rewrite()
 
     def add_validation(self, iteration: int, loss: float) -> None:

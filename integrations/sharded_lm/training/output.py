@@ -18,6 +18,7 @@ from sharded_lm.training.folder import (
     CHECKPOINTS,
     CONFIG,
     check_writable,
+    keep_later_weights,
     saved_checkpoints,
     set_earlier_run_aside,
     unused_name,
@@ -40,6 +41,7 @@ class Output:
         self.weights = weights_path(adapter_file)
         self.folder = self.weights.parent
         self.checkpoints = self.folder / CHECKPOINTS
+        self._unwritten: list[Callable[[], None]] = []
         # If set, the main weights file has these in the place of the adapters.
         self.merged: Mapping[str, Callable[[], dict[str, mx.array]]] | None = None
 
@@ -70,6 +72,15 @@ class Output:
             if self.cluster.rank == 0:
                 set_earlier_run_aside(self.weights, start)
 
+    def label_with(self, write_config: Callable[[], None], last: int) -> None:
+        """Rank 0 writes the config now or, while the weights beside it are not ours, with ours."""
+        with self.cluster.together(_PREPARING):
+            if self.cluster.rank == 0:
+                keep_later_weights(self.weights, last)
+                self._unwritten = [write_config]
+                if not self.weights.exists():
+                    self._unwritten.pop()()
+
     def resume(self) -> Any | None:
         """Load the newest whole checkpoint and return its `extra`, or None if there is none."""
         mine = [path.name for path in self._saved()] if self.cluster.rank == 0 else []
@@ -94,6 +105,7 @@ class Output:
         return None
 
     def save_weights(self, iteration: int | None = None) -> None:
+        self._label()
         numbered = [self.folder / f"{iteration:07d}_adapters.safetensors"] if iteration else []
         if self.merged and numbered:
             self.handle.save_weights(numbered)
@@ -107,6 +119,7 @@ class Output:
             lowest = json.loads((best / BEST_LABEL).read_bytes())["val_loss"]
         if not self.cluster.share(_KEEPING, loss < lowest)[0]:
             return
+        self._label()
         with self.cluster.together(_KEEPING), files.writing(best):
             if self.cluster.rank == 0:
                 best.mkdir(exist_ok=True)
@@ -139,6 +152,11 @@ class Output:
                 files.publish(old, files.partial_of(old))
                 shutil.rmtree(files.partial_of(old))
         display.say("save", f"checkpoints/{folder.name}")
+
+    def _label(self) -> None:
+        with self.cluster.together("writing adapter_config.json"):
+            while self._unwritten:
+                self._unwritten.pop()()
 
     def _lack(self, saves: int) -> str | None:
         weights, state = self.handle.file_sizes()

@@ -36,7 +36,7 @@ class Position:
             "train_rows": len(train_set) if hasattr(train_set, "__len__") else None,
             "steps_per_eval": args.steps_per_eval if valid_set else None,
         }
-        self._digest = digest_of(train_set) if cluster.rank == 0 else None
+        self._digest = digest_of(train_set, args.max_seq_length) if cluster.rank == 0 else None
 
     def check_same_draws(self) -> None:
         """All ranks: under row shares, each takes its rows from the same batches."""
@@ -66,7 +66,10 @@ class Position:
             if (then := saved["data"].get(name, now)) != now:
                 display.say("note", f"{name} was {then} and is {now}, so the data's order changes")
         if (then := saved["data"].get("train_sha256")) and self._digest not in (None, then):
-            display.say("note", "the training data is not the data that the checkpoint was made on")
+            display.say(
+                "note",
+                "the training data, or how it is cut or masked, differs from the checkpoint's",
+            )
 
     def batches(self, iterate_batches: Batches, **keywords: Any) -> Iterator[Any]:
         """The training batches from here on."""

@@ -66,7 +66,7 @@ class Reports(TrainingCallback):
 
     def note_empty_rows(self) -> None:
         """All ranks."""
-        count = sum(self.cluster.share(REPORTING, len(self.weighing.empty_rows)))
+        count = sum(self.cluster.share(REPORTING, self.weighing.empty_rows))
         if count > self._empty_rows_noted:
             self._empty_rows_noted = count
             display.say(

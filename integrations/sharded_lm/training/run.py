@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -102,15 +103,13 @@ class Run:
         saves = f"a checkpoint in {output.checkpoints}" if output.keep else str(output.weights)
         with display.showing_progress(), stopping_gently(self.cluster, saves):
             self._begin(start)
-            with self.cluster.together("writing adapter_config.json"):
-                if self.cluster.rank == 0:
-                    write_config()
+            output.label_with(write_config, last=max(self.done, self.args.iters))
             self.metrics = Metrics(self.cluster, output.folder, self.done)
             if self.done < self.args.iters:
                 display.say("note", f"Ctrl-C, even on a launcher, saves {saves} and then stops")
                 self._call_trainer()
-                if not self.stopped and not self.optimizer.step.item():
-                    on_no_update(self._why_no_update())
+            if self.args.iters > 0 and not self.stopped and not self.optimizer.step.item():
+                on_no_update(self._why_no_update())
             self._end()
 
     def _begin(self, start: str | None) -> None:
@@ -137,9 +136,11 @@ class Run:
         args.steps_per_save = Period(args.steps_per_save, self._after_step)
 
         def training_batches(**options: Any) -> Iterator[Any]:
+            rows = options["dataset"]
+            one_pass = len(rows) // args.batch_size if isinstance(rows, Sized) else math.inf
             drawn = self.position.batches(weighing.draw, **options)
             yield from weighing.training(
-                drawn, args.grad_accumulation_steps, self.handle.count_only
+                drawn, args.grad_accumulation_steps, self.handle.count_only, one_pass
             )
             raise _Finished
 

@@ -245,6 +245,8 @@ def test_keys_that_stock_ignores_get_one_warning_with_what_was_meant(load):
         ("iters: 1\nseed: 0\niters: 2", "iters", 2, ":3: iters: set more than once"),
         ("batch_size: 1\nbatch-size: 2", "batch_size", 1, "it repeats 'batch_size'"),
         ("iters: 0", "iters", 0, "saved untrained"),
+        ("seed: 042", "seed", 34, "as octal"),
+        ("iters: 5\nepochs: auto\noffload: false\nmax_grad_norm: 0", "offload", "none", "epochs ("),
         ("num_layers: 0", "num_layers", 0, "-1 for that"),
         ("iters: 5\nepochs: 3", "epochs", None, "'iters' is set"),
         ("mask_prompt: 'false'", "mask_prompt", False, "any quoted text as true"),

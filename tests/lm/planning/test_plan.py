@@ -110,14 +110,15 @@ def test_a_frozen_base_goes_to_disk_only_if_it_must_and_may(small):
     assert Planner(args, 25e6).choose(args, [1, 2, 3]) is None
 
 
-def test_all_state_on_disk_is_advised_but_never_chosen(small):
-    args = options(small, f"{FULL} --ranks 1 --batch-size 1 --max-seq-length 32 --memory 55MB")
-    assert Planner(args, 55e6, args.free).choose(args, [1, 2, 3]) is None
+def test_all_state_on_disk_is_advised_but_never_chosen(tmp_path):
+    write_headers(tmp_path, "BF16", **SMALL | {"num_hidden_layers": 24})
+    args = options(tmp_path, f"{FULL} --ranks 1 --batch-size 1 --max-seq-length 32 --memory 120MB")
+    assert Planner(args, 120e6, args.free).choose(args, [1, 2, 3]) is None
     result = plan.report(args)
     disk, trained = result["disk"], result["stages"]["0"]["gradients_bytes"]
     assert result["advice"]["offload"] == "all"
-    assert disk["space_bytes"] == disk["written_bytes"] == pytest.approx(4 * trained, rel=0.01)
-    assert disk["run_written_bytes"] == pytest.approx((4 * 1001 + 5 * 10) * trained, rel=0.01)
+    assert disk["space_bytes"] == disk["written_bytes"] == pytest.approx(7 * trained, rel=0.01)
+    assert disk["run_written_bytes"] == pytest.approx((7 * 1001 + 8 * 10) * trained, rel=0.01)
     assert "write" in plan.as_text(result) and disk["seconds"] > 0
 
 

@@ -72,6 +72,8 @@ def test_an_update_with_no_target_is_not_made():
 def test_a_run_with_no_update_fails_and_says_why(rows, more, why, command, tmp_path):
     with pytest.raises(InputError, match=why):
         command(f"{MASKED} --batch-size 1 --iters 2 {more}", data=folder_of(rows, tmp_path / "d"))
+    with pytest.raises(InputError, match=why):
+        command(f"{MASKED} --batch-size 1 --iters 2 --resume {more}", data=tmp_path / "d")
     assert not list(tmp_path.glob("out/*.safetensors"))
 
 

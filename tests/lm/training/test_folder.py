@@ -93,10 +93,37 @@ def test_resume_names_other_data_of_as_many_rows(command, tmp_path, capsys):
     data = shutil.copytree(DATA, tmp_path / "data")
     command("--iters 1")
     command("--iters 2 --resume", data=data)
-    assert "not the data" not in capsys.readouterr().out
+    assert "differs from" not in capsys.readouterr().out
     (data / "train.jsonl").write_text((DATA / "train.jsonl").read_text().replace("amber", "umber"))
     command("--iters 3 --resume", data=data)
-    assert "not the data that the checkpoint was made on" in capsys.readouterr().out
+    assert "differs from the checkpoint's" in capsys.readouterr().out
+    command("--iters 4 --resume --max-seq-length 9", data=data)
+    assert "differs from the checkpoint's" in capsys.readouterr().out
+
+
+def test_a_resume_that_ends_earlier_keeps_the_later_weights(command):
+    command("--iters 1")
+    later = raw(command("--iters 2 --resume --keep-checkpoints 0") / "adapters.safetensors")
+    assert raw(command("--iters 1 --resume") / "earlier-1/adapters.safetensors") == later
+
+
+def test_earlier_weights_keep_their_config_until_they_are_replaced(command, tmp_path, monkeypatch):
+    out = command("--iters 1")
+    before = (out / "adapter_config.json").read_text()
+    flags = f"--iters 1 --resume-adapter-file {out / 'adapters.safetensors'} "
+    flags += config(tmp_path, "lora_parameters: {scale: 2}")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trainer, "train", lambda **_: 1 / 0)
+        command(flags)
+    assert (out / "adapter_config.json").read_text() == before
+    assert (
+        json.loads((command(flags) / "adapter_config.json").read_text())["lora_parameters"]["scale"]
+        == 2
+    )
+
+
+def test_the_disks_state_may_lie_in_the_runs_own_folder(command, tmp_path):
+    assert metrics(command(f"--iters 1 --offload all --offload-dir {tmp_path / 'out'}"))
 
 
 @pytest.mark.parametrize("stage", [0, 3])
