@@ -95,7 +95,7 @@ class Collectives:
         if self.size == 1:
             return [self.chain.leave(flat)]
         self.chain.note("reduce-scatter", label, flat.size, flat.dtype)
-        rank, shard_of = self.rank, self.partition.shard
+        rank, shard_of, overlaps = self.rank, self.partition.shard, self.overlaps
         with mx.stream(self.stream):
             flat = self.chain.enter(flat)
             if self.scatter == "native":
@@ -107,7 +107,7 @@ class Collectives:
                 terms = self._sum_around_ring(flat)
             else:
                 terms = [mx.contiguous(shard_of(self.transport.collective("all_sum", flat), rank))]
-            if not self.overlaps:  # Added on the chain, so that `flat` is freed before the next.
+            if not overlaps:  # Added on the chain, so that `flat` is freed before the next.
                 terms = [functools.reduce(mx.add, terms)]
             return [self.chain.leave(terms[0]), *terms[1:]]
 

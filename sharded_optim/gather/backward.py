@@ -138,6 +138,8 @@ class BackwardPass:
         gradients = [*all_after(rows, mark_source(tail)), *all_after(resident, tail)]
         samples = (squared_norm(gradient.reshape(-1)[:_SAMPLED]) for gradient in resident[-2:])
         self.status.state["fingerprint"] = sum(samples, self._fingerprint)
+        # The graph refers to this pass, so an array of it that stayed here would never be freed.
+        self._fingerprint, self.due = mx.array(0.0), []
         self.sync.announce(STEP)
         return gradients
 

@@ -119,7 +119,6 @@ def test_masters_are_cast_and_gradients_added_on_the_compute_stream(monkeypatch)
         ShardedOptimizer(optim.SGD(0.1), model)
         with mx.stream(stream):
             nn.value_and_grad(model, lambda: model(mx.array([[1, 2]])).sum())()
-            print(seen)
     assert len(seen) > 6 and all(seen)
 
 

@@ -166,6 +166,6 @@ def _read_split(folder: Path, split: str, args: SimpleNamespace, records: Record
         )
     if form and form.odd_case:
         warn(
-            f"{printable(str(path))} has {form.odd_case}. It is left as written, as in mlx_lm.lora, "
-            "but chat templates know it only in lower case."
+            f"{printable(str(path))} has {form.odd_case}. It is left as written, as in "
+            "mlx_lm.lora, but chat templates know it only in lower case."
         )

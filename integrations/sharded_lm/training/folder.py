@@ -85,7 +85,7 @@ def set_earlier_run_aside(weights: Path, start: str | None = None) -> None:
 
 
 def keep_later_weights(weights: Path, iteration: int) -> None:
-    """A resumed run that will end at `iteration` must not overwrite those of one that got further."""
+    """A resumed run that ends at `iteration` must not overwrite those of one that got further."""
     folder = weights.parent
     if weights.exists() and any(row["iteration"] > iteration for row in metrics_rows(folder)):
         aside = unused_name(folder, "earlier")
