@@ -23,7 +23,7 @@ def register(engine: Engine) -> None:
     _engines().add(engine)
     hosts = [other for other in _engines() if not isinstance(other, Guest)]
     for guest in (other for other in _engines() if isinstance(other, Guest)):
-        for host in hosts if guest is engine else {engine} & set(hosts):
+        for host in hosts:
             guest.share_disk(host.sync)
 
 

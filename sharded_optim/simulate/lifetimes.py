@@ -54,7 +54,7 @@ class Buffer:
 class Lifetimes:
     """Plays `mx.eval(outputs)`. Time counts operations. What derives from `sources` is marked.
 
-    Any `rounds` are evaluated first, and each is given up once the next has been queued.
+    Any `rounds` are evaluated first, and each is awaited and given up once the next is queued.
     """
 
     def __init__(
@@ -75,9 +75,14 @@ class Lifetimes:
         self._uses = Counter(value for operation in done for value in operation.inputs)
         self._uses.update(value for values in (*rounds, outputs) for value in values)
         for order, earlier in zip(orders, [(), *rounds]):
+            awaited = list(self._tasks)
+            self._tasks.append([])
             for operation in order:
                 self._run(operation)
                 self.now += 1
+            for task in awaited:
+                while task:
+                    self._drop(task.pop())
             self._let_go(earlier)
 
     def growth(self, buffers: Iterable[Buffer]) -> list[int]:
@@ -194,8 +199,9 @@ class Lifetimes:
             self._task_elements = 0
             self._tasks.append([])
         while len(self._tasks) > self.queue.tasks + 1:
-            for buffer in self._tasks.popleft():
-                self._drop(buffer)
+            task = self._tasks.popleft()
+            while task:
+                self._drop(task.pop())
 
 
 def evaluation_order(

@@ -108,7 +108,13 @@ class Frozen:
                 self._note(file := _File(str(path), self._stream))
                 weakref.finalize(file, discard, Path(file.path))
                 self._places |= {name: _Place(file, name) for name in missing}
-        self._files = list(dict.fromkeys(place.file for place in self._places.values()))
+        earlier, self._files = self._files, [*dict.fromkeys(p.file for p in self._places.values())]
+        # A copy of weights that have all been changed since is removed once nothing refers to it.
+        if unused := {f for f in earlier if f.path.startswith(str(self._scratch.path))} - {
+            *self._files
+        }:
+            for alike in (a for by_sample in self._candidates.values() for a in by_sample.values()):
+                alike[:] = [place for place in alike if place.file not in unused]
 
     def read(self, weights: Sequence[Tensor]) -> list[mx.array]:
         """A new lazy read of each."""

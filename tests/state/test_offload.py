@@ -269,3 +269,13 @@ def test_weights_changed_inside_gathered_are_read_from_then_on(saved, tmp_path):
 def test_stage_1_is_refused():
     with pytest.raises(ValueError, match="offload needs stage 2 or 3"):
         ShardedOptimizer(optim.SGD(0.1), models.Net(), stage=1, offload="all")
+
+
+def test_a_frozen_weight_that_is_changed_again_and_again_takes_its_space_once(tmp_path):
+    model, counts = models.tuned(models.llama(layers=2), "lora"), []
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, offload="frozen", offload_dir=tmp_path)
+    for _ in range(3):
+        with optimizer.gathered():
+            model.model.embed_tokens.weight += 1
+        counts.append(len(list(tmp_path.glob("*/*"))))
+    assert counts[0] == counts[-1] > 0

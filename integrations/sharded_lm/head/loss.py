@@ -6,6 +6,7 @@ computed twice, and only one chunk's logits exist at any time.
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -99,7 +100,9 @@ class _Chunks:
 
         def total(hidden: mx.array, *trainable: mx.array) -> mx.array:
             weights = self._weights | dict(zip(head.trainable, trainable))
-            return _total(head(hidden, inputs, weights, self._watch), targets, mask)
+            return _total(
+                head(hidden, inputs, weights, partial(self._watch, hidden)), targets, mask
+            )
 
         primals = [hidden, *(self._weights[place] for place in head.trainable)]
         if not tracing():
@@ -112,7 +115,7 @@ class _Chunks:
             before = self.to_weights.get(place)
             self.to_weights[place] = gradient if before is None else before + gradient
 
-    def _watch(self, place: Place, x: mx.array, out: mx.array) -> mx.array:
+    def _watch(self, hidden: mx.array, place: Place, x: mx.array, out: mx.array) -> mx.array:
         """Add this product's share into its weight's gradient in place, which MLX would not."""
 
         def vjp(_: Sequence[mx.array], cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
@@ -121,9 +124,10 @@ class _Chunks:
             self.to_weights[place] = (
                 left.T @ right if before is None else mx.addmm(before, left.T, right)
             )
-            return cotangents
+            return [cotangents[0], mx.zeros((1,), hidden.dtype)]
 
-        return with_vjp([out], [out], vjp)[0]
+        # With a part of `hidden`, backward comes here even if `x` does not depend on it.
+        return with_vjp([out, hidden.reshape(-1)[:1]], [out], vjp)[0]
 
 
 def _summable(array: mx.array) -> mx.array:

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -27,6 +29,19 @@ def backbone_of(model: Any) -> Module | None:
     return None
 
 
+def _holds_weights(value: Any, depth: int = 6) -> bool:
+    """Whether a container, a bound method or a closure leads to a module or an array."""
+    if isinstance(value, Module | mx.array):
+        return True
+    parts: Any = value if isinstance(value, list | tuple) else ()
+    if isinstance(value, dict):
+        parts = value.values()
+    elif isinstance(value, MethodType | partial | FunctionType | SimpleNamespace | CellType):
+        # Not a function's globals, which lead everywhere.
+        parts = [value.__closure__] if isinstance(value, FunctionType) else gc.get_referents(value)
+    return depth > 0 and any(_holds_weights(part, depth - 1) for part in parts)
+
+
 @dataclass
 class Twin:
     """Plain copies of a model's modules, made as they are reached, with parts stood in for."""
@@ -38,12 +53,16 @@ class Twin:
     multiply: Callable[[Module, mx.array], mx.array]
     # Whether the code stored something on a module. It would do so again for each chunk.
     stores: bool = False
+    # Whether the code could reach a weight past the copies, which would then get no gradient.
+    escapes: bool = False
 
     def of(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self.of(item) for item in value]
         if not isinstance(value, Module):
+            self.escapes |= _holds_weights(value)
             return value
+        self.escapes |= _holds_weights(vars(value))
         kind = _twin_class(plain_class(value), value is self.backbone)
         twin = dict.__new__(kind)
         dict.update(twin, dict.items(value))
@@ -107,6 +126,8 @@ class Head:
             self.obstacle = "its backbone does not give one array of hidden states"
         elif twin.stores or key is not random_key():
             self.obstacle = "its head stores values or draws random numbers, as dropout does"
+        elif twin.escapes:
+            self.obstacle = "its head may reach weights through a container or a stored function"
 
     def __call__(
         self,

@@ -20,6 +20,12 @@ def advise(planner: Planner, args: SimpleNamespace) -> Advice | None:
     """The options nearest to `args` under which a set-up fits."""
     if choice := planner.choose(args, planner.stages(args)):
         return args, choice
+    # What no option below can shrink: the activations of one row, with checkpointing.
+    least = planner.leanest([*_leaner(args)][-1])
+    if planner.peak(least, 3).total - planner.costs(least, 3).held.total > 2 * max(
+        planner.budgets(args)
+    ):
+        return None
     # Lean state comes first, because it loses less than having no masters does.
     coarser: list[dict[str, Any]] = [{"lean_state": True}, {"master_dtype": "model"}]
     changes = [{}, *([] if args.lean_state or args.master_dtype == "model" else coarser)]
@@ -53,13 +59,12 @@ def longest_row(planner: Planner, args: SimpleNamespace) -> int:
         if fails == math.inf:
             guess = tokens * max(2.0, 1 / load)
         elif not fits:
-            guess = _PAD
+            guess = max(_PAD, tokens * min(0.8, load**-0.6))
         else:
-            # Where a straight line would cross, but well inside, as the curve bends.
-            line = fits + (fails - fits) * (1 - loads[fits]) / (loads[int(fails)] - loads[fits])
-            guess = min(
-                max(line, fits * _CLOSE + _PAD, fits * (fails / fits) ** 0.3), fails / _CLOSE + _PAD
-            )
+            # Where a power law would cross, but far enough inside to narrow the search.
+            share = math.log(loads[fits]) / math.log(loads[fits] / loads[int(fails)])
+            guess = fits * (fails / fits) ** max(share, 0.2)
+            guess = max(min(guess, fails / _CLOSE + _PAD), fits * _CLOSE, fits + _PAD)
         tokens = min(most, int(guess) // _PAD * _PAD)
     while fits and planner.may_share(args) and not planner.choose(varied(lean, tokens=fits), [3]):
         fits = int(fits / _CLOSE**2) // _PAD * _PAD

@@ -105,9 +105,11 @@ def test_a_float16_model_keeps_its_loss_scale():
     assert run_ranks(2, rank) == pytest.approx([1, 1], rel=0.01)
 
 
-def with_head(function):
+def with_head(function, **parts):
     def make():
         model = models.llama(2)
+        for name, part in parts.items():
+            setattr(model, name, part(model))
         base = type(model)
         model.__class__ = type(
             "Odd", (base,), {"__call__": lambda m, x: function(m, base.__call__(m, x))}
@@ -126,6 +128,14 @@ INSEPARABLE = {
     "depend on the others": with_head(lambda _, logits: mx.cumsum(logits, axis=1)),
     "or on its place": with_head(lambda _, x: x * (1 + mx.arange(x.shape[1])[:, None] / 9)),
     "stores values": with_head(stored),
+    "a container": with_head(
+        lambda m, x: m.heads["a"](x), heads=lambda m: {"a": nn.Linear(*[m.args.vocab_size] * 2)}
+    ),
+    "through a": with_head(lambda m, x: x * m.gains[0], gains=lambda _: [mx.ones(1)]),
+    "a stored function": with_head(
+        lambda m, x: m.again(x[..., : m.args.hidden_size]),
+        again=lambda m: lambda h: m.model.embed_tokens.as_linear(h),
+    ),
     "as dropout does": lambda: adapted(models.llama(2, tied=False), ["lm_head"], dropout=0.3),
 }
 
@@ -135,6 +145,13 @@ def test_a_head_that_cannot_be_proved_gets_the_plain_loss_and_says_so(reason):
     with pytest.warns(RuntimeWarning, match=f"plain loss.*{reason}") as caught:
         assert_trains_as_stock(INSEPARABLE[reason], stages=[3])
     assert len(caught) == 2
+
+
+def test_a_layer_of_the_head_with_a_constant_input_is_trained():
+    def layer(model):
+        return nn.Linear(4, model.args.vocab_size)
+
+    assert_trains_as_stock(with_head(lambda m, x: x + m.prior(mx.ones(4)), prior=layer))
 
 
 def under_the_trainer():

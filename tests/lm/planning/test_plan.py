@@ -181,7 +181,9 @@ def test_skipping_like_blocks_changes_the_peak_little(tmp_path, stage, more):
     ],
 )
 def test_any_options_are_planned_without_evaluating(dtype, more, tmp_path):
-    count = write_headers(tmp_path, dtype, **SMALL | {"num_hidden_layers": 5}, max_position_embeddings=512)
+    count = write_headers(
+        tmp_path, dtype, **SMALL | {"num_hidden_layers": 5}, max_position_embeddings=512
+    )
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     mx.disable_compile()
