@@ -54,7 +54,7 @@ def _check_link(cluster: Cluster) -> None:
     selftest.check_collectives(cluster)
     _say(cluster, "self-test", f"ok, reduce-scatter by {cluster.comm.scatter}")
     _say(cluster, "latency", f"{1e3 * selftest.measure_link(cluster, 4, repeats=20):.2f} ms")
-    _say(cluster, "bandwidth", f"{size_text(selftest.link_rate(cluster))}/s into each rank")
+    _say(cluster, "bandwidth", f"{size_text(selftest.link_rate(cluster, 2**22))}/s into each rank")
 
 
 def _check_disks(cluster: Cluster, folder: str | None) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 from ..errors import ClusterError, RankWarning, warn
 from .cluster import Cluster
 
-_RATE_BYTES = 2**22
 # Equal lengths make a swap of two messages show in their values, and not as a hang. The long
 # one makes the ring backend split a message over its sockets.
 _LENGTHS = (5, 5, 140_003, 5)
@@ -83,9 +82,9 @@ def measure_link(cluster: Cluster, nbytes: int, repeats: int = 3) -> float:
     return float(max(cluster.share("measuring the link", min(times))))
 
 
-def link_rate(cluster: Cluster) -> float:
+def link_rate(cluster: Cluster, nbytes: int) -> float:
     """The bytes a second that a gather brings into each rank."""
-    return (cluster.size - 1) * _RATE_BYTES / measure_link(cluster, _RATE_BYTES)
+    return (cluster.size - 1) * nbytes / measure_link(cluster, nbytes)
 
 
 def warn_about_metal(rank: int) -> None:

@@ -108,7 +108,9 @@ class Lifetimes:
         views, dispatches = self._as_views(operation), 0
         if views is None:
             copies = [self._new(v, operation) for v in self._copied(operation)]
-            views = [(self._place(operation, out), _dense(out.shape)) for out in operation.outputs]
+            views = self._cast_of_broadcast(operation) or [
+                (self._place(operation, out), _dense(out.shape)) for out in operation.outputs
+            ]
             dispatches = len(held) if operation.name == "Concatenate" else 1 + len(copies)
             held += copies
             self._task_elements += sum(
@@ -150,6 +152,17 @@ class Lifetimes:
         elif name in ("View", "AsStrided") or (name == "Contiguous" and self._fills(inputs[0])):
             changed = _dense(new)
         return None if changed is None else [(buffer, changed)] * len(outputs)
+
+    def _cast_of_broadcast(self, operation: Operation) -> list[tuple[Buffer, Strides]]:
+        """MLX casts only the elements that are stored, and the result is broadcast likewise."""
+        if operation.name != "AsType":
+            return []
+        (given,), (out,) = operation.inputs, operation.outputs
+        buffer, strides = self._views[given]
+        stored = math.prod(size for size, stride in zip(given.shape, strides) if stride)
+        if stored == math.prod(given.shape) or stored * given.itemsize != buffer.nbytes:
+            return []
+        return [(self._new(Value((stored,), out.itemsize), operation), strides)]
 
     def _copied(self, operation: Operation) -> Iterable[Value]:
         for value in operation.inputs[:2] if operation.name in _PRODUCTS else ():

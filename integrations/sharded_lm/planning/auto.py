@@ -54,7 +54,7 @@ def settle(
     if not args.train:
         return {"memory_budget": budgets[cluster.rank]} if asked else {"stage": 3}
     free = [n for n in free if automatic and (n != "shares" or cluster.comm.backend.send)]
-    rate = link_rate(cluster) if automatic and cluster.size > 1 else LINK_RATE
+    rate = link_rate(cluster, 2**19) if automatic and cluster.size > 1 else LINK_RATE
     answer = None
     with cluster.together(_PLANNING):
         if cluster.rank == 0:
