@@ -32,8 +32,8 @@ def issued(monkeypatch):
     for name in ("gather", "reduce_scatter"):
         real = getattr(Collectives, f"start_{name}")
 
-        def spy(self, array, label, *rest, name=name, real=real):
-            log.append((name, label, real(self, array, label, *rest)))
+        def spy(self, array, label, name=name, real=real, **keywords):
+            log.append((name, label, real(self, array, label, **keywords)))
             return log[-1][2]
 
         monkeypatch.setattr(Collectives, f"start_{name}", spy)
