@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from tests.support.kernels import precompile_header
+from tests.support.sleeper import preload_in_ranks
 
 # CUDA would multiply float32 matrices with 10 bits of mantissa. Ranks inherit this.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -11,6 +12,11 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 def pytest_sessionstart():
     precompile_header()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def sleeping_ranks(tmp_path_factory):
+    preload_in_ranks(tmp_path_factory.mktemp("sleeper"))
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -32,18 +33,7 @@ from sharded_optim.checkup.benchmark import hidden_share
 from sharded_optim.testing import rehearse
 
 WORK, STEPS = WORKLOADS["overlap"], 4
-SLEEPER = """
-#include <dlfcn.h>
-#include <errno.h>
-#include <unistd.h>
-#define SLEEPY(name) extern "C" ssize_t name(int fd, void* data, size_t size, int flags) { \\
-  static auto real = (ssize_t (*)(int, void*, size_t, int))dlsym(RTLD_NEXT, #name); \\
-  ssize_t done = real(fd, data, size, flags); \\
-  if (done < 0 && errno == EAGAIN) { usleep(500); errno = EAGAIN; } \\
-  return done; }
-SLEEPY(recv)
-SLEEPY(send)
-"""
+SLEEPER = Path(__file__).with_name("sleeper.cpp")
 
 
 def timed(tuning: str, overlap: bool) -> tuple[float, float]:
@@ -95,8 +85,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         if not args.spin:
-            compiler = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", f"{folder}/sleeper.so"]
-            subprocess.run(compiler, input=SLEEPER, text=True, check=True)
+            compiler = ["g++", "-shared", "-fPIC", SLEEPER, "-o", f"{folder}/sleeper.so"]
+            subprocess.run(compiler, check=True)
             os.environ["LD_PRELOAD"] = f"{folder}/sleeper.so {os.environ.get('LD_PRELOAD', '')}"
         print("| Tuning | Link, Mbit/s | Compute, s | Serial, s | Overlapped, s | Hidden |")
         print("|---" * 6 + "|")

@@ -88,28 +88,33 @@ class Cluster:
         """Run the collectives agreed at the last meeting: another rank may be inside them."""
         agreed, self.agreed = self.agreed, None
         if agreed is not None:
-            with self._named_loss():
+            with self._named_loss(), self.reading():
                 self.spill()
-                self.despite_reads(lambda: mx.eval(agreed))
+                mx.eval(agreed)
 
     def disk_fault(self) -> OSError | None:
         return next(filter(None, (check() for check in self.disk_checks)), self._failed_read)
 
-    def despite_reads(self, evaluate: Callable[[], object]) -> None:
-        """Keep a failed read for the next meeting, and run the rest: other ranks wait for it."""
-        while True:
-            try:
-                if self._failed_read:
-                    mx.synchronize(self.comm.stream)  # It may hold another read's error.
-                evaluate()
-                return
-            except RuntimeError as error:
-                if not (self.disk_checks and str(error).startswith("[read]")):
-                    raise
-                self._failed_read = OSError(
-                    f"Rank {self.rank} could not read offloaded weights or state ({error}). Check "
-                    "the disk, and resume from the last checkpoint."
-                )
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around an evaluation that reads the disk. After a failed read, this rank cannot go on.
+
+        It must not evaluate the rest for the other ranks' sake. MLX may raise between counting a
+        task and queueing it, and after ten of those every `mx.eval` blocks for good.
+        """
+        try:
+            yield
+        except RuntimeError as error:
+            if not (self.disk_checks and str(error).startswith("[read]")):
+                raise
+            with contextlib.suppress(RuntimeError):
+                mx.synchronize(self.comm.stream)  # It may hold another read's error.
+            self._failed_read = self.disk_fault() or OSError(
+                f"Rank {self.rank} could not read offloaded weights or state ({error}). Check "
+                "the disk, and resume from the last checkpoint."
+            )
+            self._broken = str(self._failed_read)
+            raise self._failed_read from error
 
     @contextlib.contextmanager
     def together(self, activity: str) -> Iterator[None]:

@@ -10,7 +10,6 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -60,7 +59,8 @@ class Spill:
         """Start each round that has ended, and meanwhile write the one before it."""
         while self._rounds:
             stored, also = self._rounds.popleft()
-            self._cluster.despite_reads(partial(mx.async_eval, [s.array for s in stored], also))
+            with self._cluster.reading():
+                mx.async_eval([s.array for s in stored], also)
             self._write_running()
             self._running = stored
 
@@ -85,7 +85,8 @@ class Spill:
             stored = self._running.pop()
             array, stored.array = stored.array, None
             assert array is not None
-            self._cluster.despite_reads(partial(mx.eval, array))
+            with self._cluster.reading():
+                mx.eval(array)
             if self._cluster.disk_fault():
                 continue
             raw = raw_bytes(array)

@@ -1,6 +1,7 @@
 """A disk that fails gives one clear error on every rank, and leaves nothing behind."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -12,9 +13,11 @@ import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 import pytest
+from mlx_lm.tuner.trainer import train as stock_train
 
 import sharded_lm
 from sharded_optim import ClusterError, ShardedOptimizer
+from sharded_optim.distributed.cluster import Cluster
 from sharded_optim.state.scratch import Scratch
 from tests.state.test_offload import ROWS, load
 from tests.support import cluster, models
@@ -40,8 +43,6 @@ def replace():
 
 def cut_short_in_the_next_step():
     """After the ranks have met, so that MLX's own read fails."""
-    from sharded_optim.distributed.cluster import Cluster
-
     meet = Cluster.meet
 
     def meet_and_cut(self, activity, *args, **kwargs):
@@ -58,42 +59,40 @@ FAULTS = {
     "vanished": ("all", lambda: shutil.rmtree("scratch"), "cannot use .* for offloading"),
     "overwritten": ("frozen", overwrite, "model.safetensors changed while"),
     "replaced": ("frozen", replace, "model.safetensors changed while"),
-    "cut short": ("frozen", cut_short_in_the_next_step, "model.safetensors changed while"),
 }
 
 
+def train_until(strike, offload, trainer, source, folder):
+    class Striking(Losses):
+        def on_train_loss_report(self, info):
+            if info["iteration"] == 3 and mx.distributed.init().rank() == 1:
+                strike()
+
+    def train(*args, training_callback):
+        (sharded_lm.train if trainer == "ours" else stock_train)(
+            *args, training_callback=Striking()
+        )
+
+    shutil.rmtree("model", ignore_errors=True)
+    model = load(shutil.copytree(source, "model"), "all" if offload == "all" else "lora")
+    keywords = {"offload": offload, "offload_dir": "scratch"}
+    trainer_run(
+        model, optim.SGD(0.1), 3, folder, train=train, keywords=keywords, data=ROWS, iters=6
+    )
+
+
+def assert_the_last_save_is_from_before(output):
+    assert [path.name[:7] for path in output.glob("0*")] == ["0000002"]
+    weights = mx.load(str(output / "adapters.safetensors"))
+    assert all(mx.isfinite(value).all() for value in weights.values())
+
+
 def meet_faults(source):
-    rank, messages = mx.distributed.init().rank(), {}
+    messages = {}
     for name, (offload, strike, _) in FAULTS.items():
         for trainer in ("stock", "ours"):
-
-            class Striking(Losses):
-                def on_train_loss_report(self, info, strike=strike):
-                    if info["iteration"] == 3 and rank == 1:
-                        strike()
-
-            def train(*args, training_callback, trainer=trainer):
-                from mlx_lm.tuner.trainer import train
-
-                (sharded_lm.train if trainer == "ours" else train)(
-                    *args, training_callback=Striking()
-                )
-
-            shutil.rmtree("model", ignore_errors=True)
-            model = load(shutil.copytree(source, "model"), "all" if offload == "all" else "lora")
-            keywords = {"offload": offload, "offload_dir": "scratch"}
-            folder = Path(name, trainer)
             try:
-                trainer_run(
-                    model,
-                    optim.SGD(0.1),
-                    3,
-                    folder,
-                    train=train,
-                    keywords=keywords,
-                    data=ROWS,
-                    iters=6,
-                )
+                train_until(strike, offload, trainer, source, Path(name, trainer))
             except (OSError, ClusterError) as error:
                 messages[f"{name}, {trainer}"] = str(error)
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
@@ -109,13 +108,37 @@ def test_a_fault_on_one_rank_stops_all_and_nothing_is_saved_after_it(tmp_path):
                 with pytest.raises(OSError, match=pattern):
                     raise OSError(messages[f"{name}, {trainer}"])
                 output = tmp_path / "rank0" / name / trainer / "rank0"
-                assert [path.name[:7] for path in output.glob("0*")] == ["0000002"]
-                weights = mx.load(str(output / "adapters.safetensors"))
-                assert all(mx.isfinite(value).all() for value in weights.values())
+                assert_the_last_save_is_from_before(output)
             model = load(source, "all" if offload == "all" else "lora")
             optimizer = ShardedOptimizer(optim.SGD(0.1), model)
             optimizer.load_checkpoint(output / "checkpoints" / "0000002")
             assert optimizer.step.item() == 2
+
+
+def fail_a_read(trainer, source):
+    train_until(cut_short_in_the_next_step, "frozen", trainer, source, Path("out"))
+
+
+@pytest.mark.parametrize("trainer", ["stock", "ours"])
+def test_a_read_that_fails_inside_a_step_ends_every_rank(trainer, tmp_path):
+    command = cluster.call(fail_a_read, trainer, write_model(tmp_path / "source"))
+    other, struck = cluster.outcomes(2, command, tmp_path, deadline=100)
+    assert other.status == struck.status == 1
+    assert "model.safetensors changed while" in struck.output.splitlines()[-1]
+    assert re.search("lost rank 1|changed while", other.output.splitlines()[-1])
+    assert_the_last_save_is_from_before(tmp_path / "rank0/out/rank0")
+
+
+def test_nothing_is_evaluated_after_a_failed_read(tmp_path):
+    mx.save(str(path := tmp_path / "array.npy"), mx.ones(10_000))
+    lone = Cluster(None, timeout=60)
+    lone.disk_checks.add(lambda: None)
+    lone.agreed = mx.load(str(path))
+    os.truncate(path, 1000)
+    with pytest.raises(OSError, match="could not read offloaded"):
+        lone.drain()
+    with pytest.raises(ClusterError, match=r"earlier fault.*could not read offloaded"):
+        lone.meet("a save")
 
 
 def test_too_little_space_is_refused_with_the_model_untouched(tmp_path, monkeypatch):

@@ -184,9 +184,12 @@ def compiled_steps(model, optimizer, batches, evaluate=True):
 
 def test_nothing_of_a_base_on_disk_crosses_the_link(saved, tmp_path, monkeypatch):
     labels, real = [], Collectives.start_gather
-    monkeypatch.setattr(
-        Collectives, "start_gather", lambda *args: labels.append(args[2]) or real(*args)
-    )
+
+    def spy(*args, **keywords):
+        labels.append(args[2])
+        return real(*args, **keywords)
+
+    monkeypatch.setattr(Collectives, "start_gather", spy)
     for offload in ("none", "frozen"):
         with rehearse(2):
             model = load(saved / "dense")
@@ -208,9 +211,9 @@ def test_an_embedding_reads_only_its_rows_even_if_steps_are_not_evaluated(
         for n in (6, 6, 5, 9, 6)
     ]
     want = compiled_steps(load(saved / shape), optim.SGD(0.5), batches)
-    asked, real = [], frozen.Frozen.read_rows
+    asked, real = [], frozen.Frozen._read_rows
     monkeypatch.setattr(
-        frozen.Frozen, "read_rows", lambda *args: asked.append(args[2].size) or real(*args)
+        frozen.Frozen, "_read_rows", lambda *args: asked.append(args[2].size) or real(*args)
     )
     model = load(saved / shape)
     optimizer = ShardedOptimizer(optim.SGD(0.5), model, offload="frozen", offload_dir=tmp_path)
