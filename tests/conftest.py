@@ -3,6 +3,7 @@ import os
 import mlx.core as mx
 import pytest
 
+from sharded_optim.distributed import selftest
 from tests.support.kernels import precompile_header
 from tests.support.sleeper import preload_in_ranks
 
@@ -17,6 +18,12 @@ def pytest_sessionstart():
 @pytest.fixture(autouse=True, scope="session")
 def sleeping_ranks(tmp_path_factory):
     preload_in_ranks(tmp_path_factory.mktemp("sleeper"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def short_self_test():
+    """Its long message is for a real backend's sockets, and this process has fake ranks only."""
+    selftest._LENGTHS = (5, 5, 103, 5)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from sharded_optim import ClusterError, ShardedOptimizer
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
 from tests.support.loops import Loop, add, assert_equal_on_fake_ranks, averaged
+from tests.support.marks import slow
 from tests.support.parity import assert_same_run, assert_same_weights, whole_weights
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -311,7 +312,7 @@ def on_a_real_rank(mode):
     return cluster.verdicts(cases, lambda _, case: case[0](case[1], mode))
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("mode", [slow("eager"), "compiled"])
 def test_on_real_ranks(mode, tmp_path):
     for results in cluster.launch(2, on_a_real_rank, tmp_path, mode):
         assert len(results) == 3 * len(CHECKS)

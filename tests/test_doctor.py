@@ -63,6 +63,7 @@ def test_the_hidden_share_is_of_the_shorter_of_compute_and_transfers(times, shar
     assert benchmark.hidden_share(*times) == share
 
 
+@pytest.mark.slow
 @NEEDS_MPI
 def test_a_sound_mpi_cluster_passes(tmp_path):
     first, *others = cluster.succeed(3, COMMAND, tmp_path, backend="mpi", env=NO_KERNELS)

@@ -93,6 +93,7 @@ def test_demo_trains_and_generates(tmp_path):
     assert_demo_works(tmp_path, sys.executable)
 
 
+@pytest.mark.slow
 def test_demo_fails_when_a_rank_does(tmp_path):
     done = demo(tmp_path, sys.executable, "--batch-size=3")
     assert done.returncode == 1

@@ -12,6 +12,7 @@ from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.layout import pieces
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import cluster, models
+from tests.support.marks import slow
 from tests.support.models import Net, net_batch, net_loss, weights_of
 from tests.support.parity import OPTIMIZERS, assert_same_run, assert_same_weights, loop_run, wrap
 
@@ -19,7 +20,7 @@ STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
 
 @STAGES
-@pytest.mark.parametrize("ranks", [2, 3, 7])
+@pytest.mark.parametrize("ranks", [2, 3, slow(7)])
 def test_any_shape_shards_on_any_number_of_ranks(stage, ranks):
     want, got = (
         run_ranks(ranks, lambda _, s=s: loop_run(Net(), OPTIMIZERS["sgd"](), s, micro=2, steps=2))

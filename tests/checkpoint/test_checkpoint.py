@@ -17,6 +17,7 @@ from sharded_optim.layout import pieces
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import models
 from tests.support.checkpoints import Session, contents, listing, on_every_rank, tensor_file
+from tests.support.marks import slow
 from tests.support.parity import assert_same_weights
 
 
@@ -117,8 +118,8 @@ def assert_moves(name, targets, folder):
     ("name", "targets"),
     [
         ("adamw", [(3, 2), (8, 1)]),
-        ("muon", [(1, 3), (3, 1)]),
-        ("adafactor", [(1, 2), (3, 3)]),
+        slow("muon", [(1, 3), (3, 1)]),
+        slow("adafactor", [(1, 2), (3, 3)]),
         ("multi", [(1, 1)]),
         ("whole", [(1, 2)]),
     ],

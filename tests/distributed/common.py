@@ -16,7 +16,7 @@ from tests.support import cluster, models
 NO_KERNELS = {"MLX_DISABLE_COMPILE": "1"}
 NEEDS_MPI = pytest.mark.skipif(not cluster.has_mpi(), reason="needs Open MPI on Linux")
 SLOW_MPI = [NEEDS_MPI, pytest.mark.slow]
-REAL_BACKENDS = ["ring", pytest.param("mpi", marks=NEEDS_MPI)]
+REAL_BACKENDS = ["ring", pytest.param("mpi", marks=SLOW_MPI)]
 
 
 def mlx_launch(ranks):

@@ -57,14 +57,10 @@ def longest_wait(kind, stage, late, on_the_host=True):
     return max(waits, default=0)
 
 
+@pytest.mark.slow
 @ON_CPU
-@pytest.mark.parametrize(
-    ("kind", "stage"),
-    [
-        ("all", 3),
-        *(pytest.param(*c, marks=pytest.mark.slow) for c in [("all", 2), ("lora", 3), ("lora", 2)]),
-    ],
-)
+@pytest.mark.parametrize("kind", ["all", "lora"])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_a_rank_that_is_ten_seconds_slower_keeps_no_compute_stream_waiting(kind, stage, tmp_path):
     assert cluster.launch(2, longest_wait, tmp_path, kind, stage, 10)[0] < 2
 

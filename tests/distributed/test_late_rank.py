@@ -97,7 +97,8 @@ PLACES = ["tracing", "data", "a save"]
 @pytest.mark.parametrize(
     ("backend", "stage", "places"),
     [
-        ("ring", 3, PLACES),
+        ("ring", 3, ["data"]),
+        pytest.param("ring", 3, PLACES, marks=SLOW),
         pytest.param("mpi", 3, [*PLACES, "validation data"], marks=[SLOW, NEEDS_MPI]),
         pytest.param("ring", 2, PLACES, marks=SLOW),
         pytest.param("ring", 1, PLACES, marks=SLOW),

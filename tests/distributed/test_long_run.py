@@ -40,14 +40,15 @@ def train(steps):
     return samples, parity.whole_weights(job.model, job.optimizer)["head"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1600)
 @pytest.mark.parametrize(
     ("backend", "ranks", "steps"),
     [
         ("ring", 3, 50),
-        pytest.param("ring", 3, 500, marks=pytest.mark.slow),
-        pytest.param("ring", 4, 200, marks=pytest.mark.slow),
-        pytest.param("mpi", 3, 500, marks=[pytest.mark.slow, NEEDS_MPI]),
+        ("ring", 3, 500),
+        ("ring", 4, 200),
+        pytest.param("mpi", 3, 500, marks=NEEDS_MPI),
     ],
 )
 def test_steps_with_random_delays_finish_with_level_memory(backend, ranks, steps, tmp_path):

@@ -57,6 +57,7 @@ def train_for_ever():
     job.step(10**9)
 
 
+@pytest.mark.slow
 def test_a_link_cut_in_mid_run_ends_both_ranks_with_a_message(hosts, tmp_path):
     with ranks_on(hosts, train_for_ever, tmp_path) as ranks:
         wait_until(lambda: len(list(tmp_path.glob("rank*/training"))) == 2)

@@ -17,7 +17,6 @@ from sharded_optim.distributed.watchdog import EXIT_STATUS
 from tests.distributed.common import (
     NO_KERNELS,
     REAL_BACKENDS,
-    SLOW_MPI,
     Job,
     failure_of,
     mlx_launch,
@@ -157,7 +156,8 @@ def stay_healthy():
     time.sleep(1)
 
 
-@pytest.mark.parametrize("backend", ["ring", pytest.param("mpi", marks=SLOW_MPI)])
+@pytest.mark.slow
+@on_each_backend
 def test_idling_a_caught_error_a_slow_save_and_exit_are_left_alone(backend, tmp_path):
     outcomes = cluster.succeed(
         2, cluster.call(stay_healthy), tmp_path, backend=backend, env=NO_KERNELS

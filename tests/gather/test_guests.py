@@ -60,6 +60,7 @@ def compare_cases():
     return cluster.verdicts(CASES, lambda _, case: assert_same_run(distil(*case), want))
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_a_sharded_teacher_what_it_would_from_a_whole_one(tmp_path):
     assert cluster.launch(2, compare_cases, tmp_path) == [dict.fromkeys(CASES)] * 2
 

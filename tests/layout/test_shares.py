@@ -17,6 +17,7 @@ from sharded_optim.testing.fake import _FakeGroup
 from tests.distributed.common import SLOW_MPI
 from tests.support import cluster, models
 from tests.support.checkpoints import contents
+from tests.support.marks import slow
 from tests.support.parity import OPTIMIZERS, assert_same_run, loop_run, trainer_run
 
 SHARES = [[1, 3], [5, 1, 2]]
@@ -48,7 +49,7 @@ def on_real_ranks(shares):
 
 @pytest.mark.parametrize(
     ("shares", "backend"),
-    [*((s, "ring") for s in SHARES), pytest.param([1, 3], "mpi", marks=SLOW_MPI)],
+    [([5, 1, 2], "ring"), slow([1, 3], "ring"), pytest.param([1, 3], "mpi", marks=SLOW_MPI)],
 )
 def test_real_ranks_give_the_plain_optimizers_weights(shares, backend, tmp_path):
     cluster.launch(len(shares), on_real_ranks, tmp_path, shares, backend=backend)

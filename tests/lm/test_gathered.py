@@ -122,6 +122,7 @@ def compare_on_a_real_rank(folder):
     return results | cluster.verdicts({f"load, stage {s}": s for s in (1, 2, 3)}, check)
 
 
+@pytest.mark.slow
 def test_compiled_training_goes_on_after_generating_evaluating_fusing_and_loading(tmp_path):
     folder = write_model(tmp_path / "model", num_hidden_layers=2)
     for verdicts in cluster.launch(2, compare_on_a_real_rank, tmp_path, folder, deadline=550):

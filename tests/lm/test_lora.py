@@ -288,6 +288,7 @@ def test_an_error_is_one_line_and_a_failure_on_every_real_rank(flags, tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_with_no_options_a_hub_data_set_is_planned_and_trained_on(model, tmp_path):
     (tmp_path / "datasets.py").write_text(
         "exceptions = None\ndef load_dataset(_): return {'train': [{'text': 'The lamp.'}] * 4}"

@@ -65,7 +65,6 @@ def on_a_real_rank(names):
 
 ON_TWO = ["all-sgd", "qlora-adamw", "dora-sgd", "mixed-untied", "checkpoint", "lora-dropout"]
 ON_THREE = ["accumulation", "two-streams"]
-ON_EIGHT = ["all-sgd"]
 
 
 @pytest.mark.parametrize(
@@ -73,10 +72,9 @@ ON_EIGHT = ["all-sgd"]
     [
         (2, "ring", ON_TWO),
         (3, "ring", ON_THREE),
-        (3, "mpi", ["checkpoint-frozen-base"]),
         pytest.param(2, "ring", [n for n in CASES if n not in ON_TWO], marks=pytest.mark.slow),
         pytest.param(3, "ring", [n for n in CASES if n not in ON_THREE], marks=pytest.mark.slow),
-        pytest.param(3, "mpi", ["accumulation"], marks=pytest.mark.slow),
+        pytest.param(3, "mpi", ["checkpoint-frozen-base", "accumulation"], marks=pytest.mark.slow),
     ],
 )
 def test_real_ranks_equal_reference(ranks, backend, names, tmp_path):
@@ -89,9 +87,8 @@ def test_real_ranks_equal_reference(ranks, backend, names, tmp_path):
         assert {name: why for name, why in results.items() if why} == {}
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in ON_EIGHT else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_eight_fake_ranks_equal_reference(name, tmp_path):
     runs = [run_ranks(8, lambda _, s=stage: one_run(name, s, tmp_path)) for stage in range(4)]
     assert len(runs[0][0].files) >= 2

@@ -17,6 +17,7 @@ from sharded_optim.update import moments
 from tests.support import cluster, models
 from tests.support.checkpoints import Session, contents, tensor_file
 from tests.support.loops import Loop
+from tests.support.marks import slow
 from tests.support.parity import assert_same_weights
 
 LEAN = {
@@ -89,7 +90,7 @@ def moved(optimizer, gradient_at, steps, lean, tmp_path):
     return 1 - np.array(mx.load(str(tensor_file(tmp_path)))["master/w"])
 
 
-@pytest.mark.parametrize(("rate", "steps"), [(1e-5, 1000), (2.5e-6, 4000)])
+@pytest.mark.parametrize(("rate", "steps"), [(1e-5, 1000), slow(2.5e-6, 4000)])
 def test_updates_too_small_for_bfloat16_add_up(rate, steps, tmp_path, monkeypatch):
     run = functools.partial(
         moved, gradient_at=lambda _: mx.ones(32), steps=steps, tmp_path=tmp_path
@@ -108,7 +109,7 @@ GRADIENTS = {
 }
 
 
-@pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.parametrize("name", [n if n == "rare" else slow(n) for n in GRADIENTS])
 def test_long_runs_do_not_stall(name, tmp_path):
     got, want = (
         moved(optim.Adam(2e-5), GRADIENTS[name], 3000, lean, tmp_path) for lean in (True, False)

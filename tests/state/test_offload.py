@@ -19,6 +19,7 @@ from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.state import frozen
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import cluster, models
+from tests.support.marks import slow
 from tests.support.parity import OPTIMIZERS, assert_same_run, loop_run, trainer_run
 from tests.support.tiny_model import write_model
 
@@ -87,7 +88,7 @@ def compare_cases(saved, own_stream):
 
 @pytest.mark.parametrize(
     ("ranks", "own_stream"),
-    [(1, True), (2, False), *(pytest.param(n, n > 1, marks=pytest.mark.slow) for n in (1, 2, 3))],
+    [(1, True), slow(2, False), *(slow(n, n > 1) for n in (1, 2, 3))],
 )
 def test_the_trainer_saves_the_weights_of_a_run_in_memory(ranks, own_stream, saved, tmp_path):
     for verdicts in cluster.launch(ranks, compare_cases, tmp_path, saved, own_stream, deadline=500):
@@ -99,10 +100,10 @@ def test_the_trainer_saves_the_weights_of_a_run_in_memory(ranks, own_stream, sav
     [
         {"lean_state": True},
         {"max_grad_norm": 0.05, "micro": 3},
-        {"stage": 2},
-        {"compute_dtype": mx.bfloat16},
-        {"optimizer": lambda: optim.Muon(0.01)},
-        {"optimizer": lambda: optim.Adafactor(0.01)},
+        slow({"stage": 2}),
+        slow({"compute_dtype": mx.bfloat16}),
+        slow({"optimizer": lambda: optim.Muon(0.01)}),
+        slow({"optimizer": lambda: optim.Adafactor(0.01)}),
         {"loss": lambda model, x, y: models.net_loss(model, x, y) / (x[0, 0] > 0)},
     ],
     ids=["lean", "clipped", "stage 2", "cast", "Muon", "Adafactor", "not finite"],
@@ -243,9 +244,9 @@ def deep(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "keywords", "least", "most"),
     [
-        ("lora", {}, 1, 1.3),
+        slow("lora", {}, 1, 1.3),
         ("lora", {"offload": "frozen"}, 0, 0.2),
-        ("lora", {"offload": "frozen", "memory_budget": 180e6}, 0.4, 0.8),
+        slow("lora", {"offload": "frozen", "memory_budget": 180e6}, 0.4, 0.8),
         ("all", {"offload": "all"}, 0, 0.5),
     ],
     ids=["in memory", "frozen", "half kept", "all"],

@@ -366,6 +366,7 @@ def on_a_real_rank():
     return results
 
 
+@pytest.mark.slow
 def test_compiled_steps_on_real_ranks_equal_reference(tmp_path):
     for results in cluster.launch(2, on_a_real_rank, tmp_path, deadline=550):
         assert list(results.values()) == [None] * 3 * len(COMPILED), results

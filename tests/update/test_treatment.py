@@ -102,6 +102,7 @@ def known_cases():
     }
 
 
+@pytest.mark.slow
 def test_known_edits_are_refused_on_real_ranks(tmp_path):
     for results in cluster.launch(2, known_cases, tmp_path):
         assert set(results.values()) == {"refused"}, results

@@ -20,17 +20,12 @@ from tests.support.parity import assert_same_run, loop_run, trainer_run
 from tests.support.release import released_share
 from tests.zoo.configs import CONFIGS, NO_LORA, UNTRAINABLE, VOCAB_SIZE, build
 
-# One architecture for each way of reaching a weight.
+# The default run's architectures, each with its own way of reaching a weight.
 KINDS = {
     "llama": "a head tied through as_linear",
-    "gemma3n": "forward assigns weights",
     "kimi_k3": "arrays derived from weights are cached on modules",
-    "stablelm": "a parent reads its children's weights",
     "talkie": "the head is a raw array on the root",
     "nanbeige": "blocks run twice",
-    "iquestloopcoder": "only the blocks' children are called",
-    "gpt_oss": "3-D expert weights, raw sinks",
-    "mamba": "raw arrays in a scan",
     "dbrx": "experts that no token chose are not called",
 }
 EAGER_ONLY = {"dbrx"}
@@ -206,6 +201,7 @@ def skip_experts(name, kind):
     assert_same_run(got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
     [
@@ -213,12 +209,10 @@ def skip_experts(name, kind):
         pytest.param(
             {"gemma3n": "all", "kimi_k3": "all", "stablelm": "all", "talkie": "all"},
             id="odd-reads",
-            marks=pytest.mark.slow,
         ),
         pytest.param(
             {"nanbeige": "all", "iquestloopcoder": "lora", "gpt_oss": "lora", "mamba": "all"},
             id="odd-calls",
-            marks=pytest.mark.slow,
         ),
     ],
 )

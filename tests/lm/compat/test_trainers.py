@@ -167,6 +167,7 @@ def others(tmp_path_factory):
     return cluster.launch(2, others_on_a_real_rank, folder, env=env, deadline=500)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "title"),
     [
@@ -182,6 +183,7 @@ def test_other_package_equals_reference(name, title, others, record_property):
     record_property("compatibility", ["Trainers", title, result])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "title", "cause"),
     [
@@ -250,6 +252,7 @@ def test_file_of_placeholders_is_warned_of_and_never_passes_for_weights(tmp_path
         mx.eval(tiny().load_weights(path, strict=False)(mx.array([[1, 2]])))
 
 
+@pytest.mark.slow
 def test_copy_made_for_a_save_is_freed_before_the_next_step(tmp_path):
     class Memory(Losses):
         def on_train_loss_report(self, _):

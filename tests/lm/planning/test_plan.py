@@ -46,6 +46,7 @@ def small(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_70b_model_is_planned_from_its_headers_with_no_memory(tmp_path, capsys):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
@@ -110,6 +111,7 @@ def test_a_frozen_base_goes_to_disk_only_if_it_must_and_may(small):
     assert Planner(args, 25e6).choose(args, [1, 2, 3]) is None
 
 
+@pytest.mark.slow
 def test_all_state_on_disk_is_advised_but_never_chosen(tmp_path):
     write_headers(tmp_path, "BF16", **SMALL | {"num_hidden_layers": 24})
     args = options(tmp_path, f"{FULL} --ranks 1 --batch-size 1 --max-seq-length 32 --memory 120MB")
@@ -193,6 +195,7 @@ def test_any_options_are_planned_without_evaluating(dtype, more, tmp_path):
         assert stage["peak_bytes"] > stage["weights_bytes"] + stage["activations_bytes"]
 
 
+@pytest.mark.slow
 def test_advice_gets_leaner_as_memory_shrinks(small):
     args = options(small, f"{FULL} --batch-size 8 --max-seq-length 128 --grad-accumulation-steps 3")
     planner, found = Planner(args, 0), []
@@ -263,6 +266,7 @@ def test_planned_peak_is_within_a_tenth_of_the_measured_one(run, tmp_path):
     assert accuracy.planned(run, flags) == pytest.approx(measured, rel=accuracy.TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
 def test_the_automatic_choice_stays_within_each_ranks_budget():
     assert list(accuracy.automatic([1])) == [True]

@@ -24,6 +24,7 @@ from sharded_lm.training.reports import Reports
 from tests.support import cluster
 from tests.support.checkpoints import listing
 from tests.support.forked import Forked
+from tests.support.marks import slow
 from tests.support.tiny_model import DATA, write_model
 
 ITERS = 8
@@ -261,7 +262,7 @@ def test_a_signal_on_one_rank_stops_all_at_the_next_update(rank, number, argv, s
     assert_resumes(tmp_path, argv, straight)
 
 
-@pytest.mark.parametrize("kind", ["pipe", "terminal"])
+@pytest.mark.parametrize("kind", ["pipe", slow("terminal")])
 def test_a_run_that_cannot_print_saves_and_stops(kind, argv, straight, tmp_path):
     succeed(tmp_path, argv, {0: (kind, 2)})
     assert listing(tmp_path / "rank0/out/checkpoints") == ["0000002", "0000004"]
@@ -325,15 +326,11 @@ def test_ctrl_c_on_the_launcher_saves_and_says_where(argv, tmp_path):
     assert int(name) == len(rows.read_text().splitlines()) < 9999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
-    [
-        pytest.param([], id="lora"),
-        *(
-            pytest.param(flags.split(), id=flags, marks=pytest.mark.slow)
-            for flags in (f"--fine-tune-type full --zero-stage {stage}" for stage in (1, 2, 3))
-        ),
-    ],
+    [[], *(["--fine-tune-type", "full", "--zero-stage", stage] for stage in "123")],
+    ids=" ".join,
 )
 def test_the_compiled_command_resumes_bit_for_bit(flags, argv, tmp_path):
     command = [sys.executable, "-m", "sharded_lm.lora", *argv, *flags]
