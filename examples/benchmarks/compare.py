@@ -32,6 +32,7 @@ def measure(args: argparse.Namespace, hosts: list[Host], method: str) -> dict[st
     command += ["--steps", str(args.steps)]
     command += ["--ranks-here", str(1 if args.link or args.launcher else len(hosts))]
     command += ["--layers", layers] if layers else []
+    command += ["--tokens", str(args.tokens)] if args.tokens else []
     command += ["--rehearse", str(args.ranks)] if args.rehearse else []
     command += ["--grad-checkpoint"] if args.grad_checkpoint else []
     if args.launcher:
@@ -76,6 +77,7 @@ def main() -> None:
     add("--ranks", type=int, default=2)
     add("--repeats", type=int, default=5)
     add("--steps", type=int, default=14, help="steps in each launch; the later half are timed")
+    add("--tokens", type=int, help="a row's length, in place of the workload's: MLX only")
     add("--grad-checkpoint", action="store_true")
     add("--torch-python", default=sys.executable, help="a Python that has PyTorch and psutil")
     add("--json", type=Path, help="write the medians here too")

@@ -137,11 +137,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--ranks-here", type=int, default=1)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--tokens", type=int)
     parser.add_argument("--rehearse", type=int)
     parser.add_argument("--grad-checkpoint", action="store_true")
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
-    work = dataclasses.replace(work, layers=args.layers or work.layers)
+    work = dataclasses.replace(
+        work, layers=args.layers or work.layers, tokens=args.tokens or work.tokens
+    )
     with rehearse(args.rehearse) if args.rehearse else contextlib.nullcontext():
         run = Run(work, args.steps, args.ranks_here)
         with contextlib.suppress(Done):

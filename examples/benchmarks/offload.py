@@ -86,7 +86,7 @@ def speed(folder):
     for offload, more in (("frozen", "--grad-checkpoint"), ("all", f"{FULL} --grad-checkpoint")):
         _, _, in_memory = run(folder, model, 512, f"--iters 4 {more} --offload none")
         empty_page_cache()
-        with limited(10**9 if offload == "all" else 700 * 10**6) as prefix:
+        with limited(1400 * 10**6 if offload == "all" else 700 * 10**6) as prefix:
             before = psutil.disk_io_counters()
             _, _, on_disk = run(folder, model, 512, f"--iters 4 {more} --offload {offload}", prefix)
             read = (psutil.disk_io_counters().read_bytes - before.read_bytes) / 4e9

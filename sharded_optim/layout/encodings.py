@@ -80,12 +80,13 @@ class Blocks8(Encoding):
         scale = rows.max(axis=1, keepdims=True)
         if self._signed:
             scale = mx.maximum(scale, -rows.min(axis=1, keepdims=True))
-        share = mx.where(scale > 0, mx.abs(rows) / scale, 0.0)
+        # No `floor`, and no `where` on the values: on a CPU both branch, which costs a third more.
+        share = mx.abs(rows) / mx.where(scale > 0, scale, 1.0)
         for _ in range(self._roots):
             share = mx.sqrt(share)
-        code = mx.minimum(mx.floor(share * self._top + dither), self._top)
+        code = mx.minimum((share * self._top + dither).astype(mx.int32), self._top)
         if self._signed:
-            return [mx.where(rows < 0, -code, code).astype(mx.int8), scale]
+            return [(code * (1 - 2 * (rows < 0))).astype(mx.int8), scale]
         # A second moment that rounded to zero would leave a first one divided by epsilon alone.
         return [mx.maximum(code, rows > 0).astype(mx.uint8), scale]
 
