@@ -20,7 +20,7 @@ class Host:
 
 
 @contextlib.contextmanager
-def slow_link(rate: str) -> Iterator[list[Host]]:
+def slow_link(rate: str, burst: str = "1mb") -> Iterator[list[Host]]:
     """Two network namespaces joined by a link of `rate` each way. Needs Linux and root."""
 
     def run(command: str) -> None:
@@ -38,7 +38,7 @@ def slow_link(rate: str) -> Iterator[list[Host]]:
             run(f"ip -n {name} address add {host.address}/24 dev end")
             run(f"ip -n {name} link set end up")
             run(f"ip -n {name} link set lo up")
-            run(f"tc -n {name} qdisc add dev end root tbf rate {rate} burst 1mb latency 50ms")
+            run(f"tc -n {name} qdisc add dev end root tbf rate {rate} burst {burst} limit 8mb")
             hosts.append(host)
         yield hosts
 

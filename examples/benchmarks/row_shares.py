@@ -17,11 +17,11 @@ from examples.benchmarks.plan_accuracy import DENSE
 from tests.support import cluster
 from tests.support.tiny_model import write_model
 
-TOKENS, ROWS = 256, 4
+TOKENS, ROWS = 512, 4
 
 
 def seconds(folder, *more):
-    flags = f"--train --num-layers -1 --batch-size {ROWS} --max-seq-length {TOKENS + 1} --iters 6"
+    flags = f"--train --num-layers -1 --batch-size {ROWS} --max-seq-length {TOKENS + 1} --iters 5"
     flags += " --steps-per-report 1 --zero-stage 2"
     command = ["sh", "-c", 'exec taskset -c "$MLX_RANK" "$@"', "sh", sys.executable, "-m"]
     command += ["sharded_lm.lora", "--model", folder / "model", "--data", folder, *flags.split()]
