@@ -21,9 +21,10 @@ def sleeping_ranks(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def short_self_test():
-    """Its long message is for a real backend's sockets, and this process has fake ranks only."""
-    selftest._LENGTHS = (5, 5, 103, 5)
+def real_self_test_lengths():
+    """Shortens the self-test here, where all ranks are fake: its long message is for sockets."""
+    real, selftest._LENGTHS = selftest._LENGTHS, (5, 5, 103, 5)
+    return real
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import mlx.core as mx
 import pytest
 
 from sharded_optim import ClusterError
+from sharded_optim.distributed import selftest
 from sharded_optim.distributed.cluster import Cluster
 from sharded_optim.testing import run_ranks
 from tests.distributed.common import Job, failure_of
@@ -23,6 +24,11 @@ def spoil(group, operation, damage, when=lambda x: True):
 
     group.collective = lambda name, x: result(name, collective(name, x))
     group.recv = lambda *args: result("recv", recv(*args))
+
+
+@pytest.fixture(autouse=True)
+def whole_self_test(monkeypatch, real_self_test_lengths):
+    monkeypatch.setattr(selftest, "_LENGTHS", real_self_test_lengths)
 
 
 def one_element(x):
