@@ -43,7 +43,9 @@ fully with gradient checkpointing, and with LoRA.
 "Released" is the share of the weights' bytes that is not in memory when backward begins, measured
 without checkpointing. The rest is the unit used last (backward needs it at once), LoRA adapters,
 and weights that the model reads outside their own module's call. These models have two to four
-blocks, so the head alone is about a tenth of them.""",
+blocks, so the head alone is about a tenth of them. MLX copies nothing out of a buffer under 16 kB,
+so in blocks as small as these one held weight can hold the rest. At width 256, mamba2 and
+nemotron_h release over 80%.""",
     ),
     (
         "The plain loss",

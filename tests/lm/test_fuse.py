@@ -93,11 +93,9 @@ def growth(argv, ours):
     ],
 )
 def test_the_resident_size_grows_by_less_than_a_quarter_of_the_model(config, more, tmp_path):
-    sizes = {
-        "hidden_size": 512,
-        "intermediate_size": 1024,
-        "num_hidden_layers": 96 if config else 24,
-    }
+    # MLX's lazy graph takes half a megabyte a block. At either width a block is 8 MB or more.
+    width, depth = (1024, 48) if config else (512, 24)
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth}
     argv = [*prepare(tmp_path, **sizes, **config), *more]
     size = (tmp_path / "base/model.safetensors").stat().st_size
     ours, theirs = (cluster.launch(1, growth, tmp_path, argv, own)[0] for own in (True, False))
