@@ -16,9 +16,11 @@ HERE = Path(__file__).resolve().parent
 TOOLS = Path(sys.executable).parent
 RANKS, BAR = 2, 40
 JOB = ["-c", str(HERE / "full.yaml"), "--data", str(HERE / "data")]
+# On a Linux core a step takes half a minute, under stock too.
+JOB += ["--iters", "5", "--val-batches", "1", "--steps-per-report", "1"]
 OURS = ["--zero-stage", "3", "--offload", "all", "--lean-state"]
 # Stock reaches its peak in its second step.
-STOCK = ["--zero-stage", "0", "--iters", "2", "--val-batches", "1"]
+STOCK = ["--zero-stage", "0", "--iters", "2"]
 # mlx.launch exits 0 even when a rank fails, so each rank that succeeds leaves its peak here.
 PEAKS = "SHARDED_DEMO_PEAKS"
 

@@ -1,4 +1,4 @@
-# Full fine-tuning of all 30 blocks. This is the demo's job.
+# Full fine-tuning of all 30 blocks. The demo runs this job's first five steps.
 #   mlx.launch -n 2 -- sharded_lm.lora -c examples/full.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: examples/data
