@@ -30,7 +30,7 @@ class Backend:
         """The cheapest reduce-scatter. Chosen by name: trying one can freeze a ring."""
         if self.sum_scatter:
             return "native"
-        if ranks == 2:
+        if ranks == 2:  # A swap uses the link both ways at once, where a ring's hop takes turns.
             return "swap"
         return "ring" if self.send else "all_sum"
 
