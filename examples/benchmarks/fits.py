@@ -38,6 +38,7 @@ def main() -> None:
             choice = planner.choose(args, planner.stages(args))
             stock, least = planner.peak(args, 0), planner.peak(planner.leanest(args), 3)
         how = f"stage {choice.stage}, offload {choice.offload}, shares {choice.shares}"
+        how += f", {choice.kept_units} units kept"
         peaks = " and ".join(f"{peak / 1e9:.1f}" for peak in choice.peaks)
         sizes = f"{stock.total / 1e9:.1f} | {least.total / 1e9:.1f}"
         print(f"| {job} | {macs} | {flags} | {sizes} | {how} | {peaks} |", flush=True)

@@ -23,7 +23,7 @@ from tests.support.tiny_model import DATA, write_model
 
 DEEP = {"hidden_size": 768, "intermediate_size": 2560, "num_hidden_layers": 48}
 DEEP |= {"num_attention_heads": 12, "num_key_value_heads": 12, "vocab_size": 8192}
-REAL, CAP = "HuggingFaceTB/SmolLM2-135M-Instruct", 900 * 10**6
+REAL, CAP = "HuggingFaceTB/SmolLM2-135M-Instruct", 700 * 10**6
 USUAL = "--train --num-layers -1 --batch-size 1 --steps-per-report 1 --keep-checkpoints 0"
 FULL = "--fine-tune-type full --trainable *"
 
@@ -100,9 +100,9 @@ def cap(folder):
     tune = "--train --fine-tune-type full --num-layers -1 --iters 12 --learning-rate 5e-5"
     tune += " --val-batches 1 --keep-checkpoints 0"
     for name, more in {
-        "untrained": "--adapter-path= --offload frozen",
+        "untrained": "--adapter-path= --zero-stage 3 --offload frozen",
         "stock": f"{tune} --zero-stage 0 --compute-dtype none",
-        "offload all": f"{tune} --offload all",
+        "offload all": f"{tune} --zero-stage 3 --offload all",
     }.items():
         with limited(CAP) as prefix:
             words = [*prefix, *command, *more.split()]
