@@ -1,5 +1,6 @@
 """Real ring ranks that start in an instant: copies of a process that has done the imports."""
 
+import atexit
 import json
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ def _play(folder, rank, function, args):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     function(rank, *args)
+    atexit._run_exitfuncs()  # As the end of a command does, and that of a forked process may not.
 
 
 class Forked:
