@@ -78,6 +78,10 @@ class Estimate:
         kept = memory.keep_units(self._plan, spares)
         return kept, [*map(memory.budget_to_keep, held, kept)] if any(kept) else None
 
+    @property
+    def all_kept(self) -> bool:
+        return not any(bucket.transient for bucket in self._plan.buckets)
+
     def peak(self, compile_step: Compile, batch: Arrays, skip_blocks: bool = True) -> Peak:
         """Of rank 0. The model is of no use afterwards."""
         plan, carries = self._plan, self._accumulation > 1
@@ -160,7 +164,9 @@ class Estimate:
         for bucket in (b for b in plan.trainable if b.proxied and self._accumulation > 1):
             zeros = [mx.zeros(p.shard_size(0), bucket.master_dtype) for p in bucket.layout.pieces]
             sharding.store.assign(bucket, GRADIENT, zeros)
-        return SimpleNamespace(state=sharding.state, update=lambda _, g: sharding.update(g))
+        # These stay to the end, and so stand for the new weights that replace them one by one.
+        state = [sharding.state, sharding.store.uncaptured()]
+        return SimpleNamespace(state=state, update=lambda _, g: sharding.update(g))
 
 
 def _saved_by_skipped(

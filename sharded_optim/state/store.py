@@ -54,8 +54,13 @@ class Store:
         held = (
             (k in self.moments.get(b, ()), v) for (b, k), v in self._codes.items() if not b.on_disk
         )
-        kept = [] if moments else list(self._kept.values())
+        # Even when it is off, `mx.compile` holds what it captures until the step returns.
+        kept = [] if moments else [wholes for b, wholes in self._kept.items() if not b.on_disk]
         return [codes for is_moment, codes in held if is_moment == moments] + kept
+
+    def uncaptured(self) -> list[mx.array]:
+        """The kept weights that `state` leaves out."""
+        return [whole for b, wholes in self._kept.items() if b.on_disk for whole in wholes]
 
     def holds(self, bucket: Bucket, kind: Kind) -> bool:
         return (bucket, kind) in self._codes
@@ -134,6 +139,12 @@ class Store:
             self._put(bucket, GRADIENT, piece, shard)
         if self.disk and bucket.on_disk:
             self.disk.spill.end_round(norms)
+
+    def start_kept(self, bucket: Bucket) -> None:
+        """After an update. Left lazy, kept weights would hold masters that are already on disk."""
+        if self.disk and bucket.on_disk and bucket.kept:
+            self.disk.spill.end_round([*self._kept[bucket]])
+            self.disk.spill.advance()
 
     def finish_writes(self) -> None:
         if self.disk:

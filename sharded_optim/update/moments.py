@@ -83,6 +83,7 @@ class Moments:
             elif _rule(bucket).needs == "tensor":
                 masters = self._by_tensor(bucket, gradients.pop(bucket), apply)
                 self.store.assign(bucket, MASTER, masters, self._dithers[0])
+            self.store.start_kept(bucket)
         for optimizer, buckets in self._trees.items():
             self._by_tree(optimizer, {bucket: gradients[bucket] for bucket in buckets}, apply)
         self._previous = self._dithers = []

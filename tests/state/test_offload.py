@@ -100,13 +100,14 @@ def test_the_trainer_saves_the_weights_of_a_run_in_memory(ranks, own_stream, sav
     [
         {"lean_state": True},
         {"max_grad_norm": 0.05, "micro": 3},
+        {"memory_budget": 9e9},
         slow({"stage": 2}),
         slow({"compute_dtype": mx.bfloat16}),
         slow({"optimizer": lambda: optim.Muon(0.01)}),
         slow({"optimizer": lambda: optim.Adafactor(0.01)}),
         {"loss": lambda model, x, y: models.net_loss(model, x, y) / (x[0, 0] > 0)},
     ],
-    ids=["lean", "clipped", "stage 2", "cast", "Muon", "Adafactor", "not finite"],
+    ids=["lean", "clipped", "kept", "stage 2", "cast", "Muon", "Adafactor", "not finite"],
 )
 @pytest.mark.filterwarnings("ignore:All ranks skipped")
 def test_state_on_disk_changes_nothing_on_three_ranks(keywords, tmp_path):
@@ -248,8 +249,10 @@ def deep(tmp_path_factory):
         ("lora", {"offload": "frozen"}, 0, 0.2),
         slow("lora", {"offload": "frozen", "memory_budget": 180e6}, 0.4, 0.8),
         ("all", {"offload": "all"}, 0, 0.5),
+        ("all", {"offload": "all", "memory_budget": 9e9}, 1, 1.5),
+        slow("all", {"offload": "all", "stage": 2, "compute_dtype": mx.bfloat16}, 0.5, 1),
     ],
-    ids=["in memory", "frozen", "half kept", "all"],
+    ids=["in memory", "frozen", "half kept", "all", "all, and kept", "all, and cast"],
 )
 def test_the_peak_is_a_small_part_of_the_model(kind, keywords, least, most, deep):
     assert least < peak_share(deep, kind, **keywords) < most

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -93,17 +94,24 @@ class Planner:
         return self._costs[key][rank % len(self._costs[key])]
 
     def peak(
-        self, args: SimpleNamespace, stage: int, skip_blocks: bool = True, rank: int = 0
+        self,
+        args: SimpleNamespace,
+        stage: int,
+        skip_blocks: bool = True,
+        rank: int = 0,
+        all_kept: bool = False,
     ) -> Peak:
         # An estimate is of rank 0, so the ring is turned until this rank is there.
         shares = args.shares[rank:] + args.shares[:rank] if args.shares and stage else None
         batch = self.batch(args, rank)
         args = varied(args, shares=shares, offload=args.offload if stage else "none")
-        key = _key(args, stage, skip_blocks, batch[0].shape, without=("tokens",))
+        key = _key(args, stage, skip_blocks, all_kept, batch[0].shape, without=("tokens",))
         if key not in self._peaks:
             # The proof that a head can run in chunks needs values, so the plan assumes it.
             ours = {"loss": partial(loss_by, lambda _: "")} if stage else {}
             estimate = self.estimate(args, stage)
+            if all_kept:
+                estimate.keep([sys.maxsize])
             step = partial(compiled_step, self._build(args) | ours)
             self._built = None  # Tracing uses the model up.
             with _collector_paused():
@@ -171,6 +179,8 @@ class Planner:
         costs = _costs(estimate, args)
         moved = max(c.bytes_sent for c in costs), max(c.disk.read for c in costs)
         peaks = [peak + more for peak, more in zip(peaks, kept)]
+        if budgets and estimate.all_kept:  # Then no unit is in flight, as some were in that peak.
+            peaks = [self.peak(args, stage, rank=r, all_kept=True).total for r in range(args.ranks)]
         return Choice(stage, args.offload, args.shares, peaks, *moved, costs[0].kept_units, budgets)
 
     def _build(self, args: SimpleNamespace) -> dict[str, Any]:
