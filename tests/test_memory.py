@@ -49,7 +49,7 @@ def compiled_step(model, optimizer):
     return lambda length=2: mx.eval(step(mx.ones((1, length + 1), mx.int32)), state)
 
 
-def measure(stage, kind="all", layers=4, dtype=mx.float32, **keywords):
+def measure(stage, kind="all", layers=4, dtype=mx.float32, steps=1, **keywords):
     """Bytes between steps, the peak of a step, and the bytes of the whole model."""
     before = active()
     model = models.tuned(models.llama(layers, WIDTH, dtype=dtype), kind)
@@ -58,7 +58,8 @@ def measure(stage, kind="all", layers=4, dtype=mx.float32, **keywords):
     step()
     between = active() - before
     mx.reset_peak_memory()
-    step()
+    for _ in range(steps):
+        step()
     return between, mx.get_peak_memory() - before, size
 
 
@@ -81,7 +82,9 @@ def test_state_between_steps_falls_as_one_over_n(stage, master_dtype, whole, sha
 
 def growth_with_depth(stage, kind):
     """What 12 more blocks add to a step's peak, beyond their shards, in whole blocks."""
-    (low, low_peak, _), (high, high_peak, _) = (rehearsed(4, stage, kind, n) for n in (4, 16))
+    # One step's peak varies by a block with how far MLX queues ahead, so take the worst of several.
+    runs = (rehearsed(4, stage, kind, layers, steps=6) for layers in (4, 16))
+    (low, low_peak, _), (high, high_peak, _) = runs
     gradient_shards = 12 / 4 if kind == "all" else 0
     return ((high_peak - high) - (low_peak - low)) / (4 * BLOCK) - gradient_shards
 
