@@ -118,8 +118,9 @@ class Planner:
                 self._peaks[key] = estimate.peak(step, batch, skip_blocks)
         return self._peaks[key]
 
-    def peaks(self, args: SimpleNamespace, stage: int) -> list[int]:
-        return [self.peak(args, stage, rank=rank).total for rank in range(args.ranks)]
+    def peaks(self, args: SimpleNamespace, stage: int, all_kept: bool = False) -> list[int]:
+        ranks = range(args.ranks)
+        return [self.peak(args, stage, rank=rank, all_kept=all_kept).total for rank in ranks]
 
     def spares(self, args: SimpleNamespace, peaks: Sequence[int]) -> list[int]:
         return [int(budget - peak * MARGIN) for budget, peak in zip(self.budgets(args), peaks)]
@@ -180,7 +181,7 @@ class Planner:
         moved = max(c.bytes_sent for c in costs), max(c.disk.read for c in costs)
         peaks = [peak + more for peak, more in zip(peaks, kept)]
         if budgets and estimate.all_kept:  # Then no unit is in flight, as some were in that peak.
-            peaks = [self.peak(args, stage, rank=r, all_kept=True).total for r in range(args.ranks)]
+            peaks = self.peaks(args, stage, all_kept=True)
         return Choice(stage, args.offload, args.shares, peaks, *moved, costs[0].kept_units, budgets)
 
     def _build(self, args: SimpleNamespace) -> dict[str, Any]:
