@@ -43,9 +43,9 @@ class Ranks:
 
     def __init__(self, count, command, folder, backend="ring", env=None):
         self.count, self.folder, self.backend = count, Path(folder), backend
-        paths = [str(ROOT), *filter(None, [(env or os.environ).get("PYTHONPATH")])]
+        paths = [str(ROOT), (env or {}).get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
         env = os.environ | {"PYTHONUNBUFFERED": "1"} | (env or {})
-        env["PYTHONPATH"] = os.pathsep.join(paths)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         for rank in range(count):
             (self.folder / f"rank{rank}").mkdir(parents=True, exist_ok=True)
             (self.folder / f"status{rank}").unlink(missing_ok=True)

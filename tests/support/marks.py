@@ -1,4 +1,8 @@
+import mlx.core as mx
 import pytest
+
+ON_STANDIN = mx.metal.is_available() and mx.device_info(mx.gpu)["device_name"] == "Stand-in"
+needs_standin = pytest.mark.skipif(not ON_STANDIN, reason="run it under scripts/standin")
 
 
 def slow(*values, **keywords):

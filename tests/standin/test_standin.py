@@ -1,0 +1,68 @@
+"""The stand-in's fused primitives agree with MLX's CPU graphs, and it refuses what Metal does."""
+
+import io
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from tests.support.marks import needs_standin
+
+pytestmark = needs_standin
+
+
+def attention(q, k, v):
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask="causal")
+
+
+def packed():
+    weight = mx.random.normal((64, 64), key=mx.random.key(0), stream=mx.gpu)
+    return mx.quantize(weight, stream=mx.gpu)
+
+
+CASES = {
+    "RMSNormVJP": (lambda x, w: mx.fast.rms_norm(x, w, 1e-5), [(2, 12, 64), (64,)]),
+    "LayerNormVJP": (lambda *x: mx.fast.layer_norm(*x, 1e-5), [(2, 12, 64), (64,), (64,)]),
+    "RoPE": (lambda x: nn.RoPE(32)(x.swapaxes(1, 2), offset=3), [(2, 12, 4, 64)]),
+    "ScaledDotProductAttentionVJP": (attention, [(2, 4, 12, 64), (2, 2, 12, 64), (2, 2, 12, 64)]),
+    "CrossEntropyVJP": (lambda x: nn.losses.cross_entropy(x, mx.arange(12) % 7), [(12, 64)]),
+    "QuantizedMatmul": (lambda x: mx.quantized_matmul(x, *packed()), [(12, 64)]),
+    "Quantize": (lambda x: x * mx.dequantize(*packed()), [(64, 64)]),
+    "AddMM": (mx.addmm, [(12,), (2, 5, 64), (64, 12)]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(mx.float32, 1e-5), (mx.bfloat16, 3e-2)], ids=str)
+def test_a_fused_primitive_gives_the_cpus_values_and_gradients(name, dtype, tolerance):
+    function, shapes = CASES[name]
+    mx.random.seed(0)
+    given = [mx.random.normal(shape).astype(dtype) for shape in shapes]
+    weights = mx.random.normal(function(*given).shape)
+
+    def results(arrays):
+        (out,), gradients = mx.vjp(lambda *x: function(*x) * weights, arrays, [weights])
+        return [out, *gradients]
+
+    ours = results(given)
+    mx.export_to_dot(dot := io.StringIO(), *ours)
+    assert f'"{name}"' in dot.getvalue()
+    with mx.stream(mx.cpu):
+        theirs = results([x.astype(mx.float32) for x in given])
+    for got, want in zip(ours, theirs):
+        assert (abs(got - want).max() / abs(want).max()).item() < tolerance
+
+
+REFUSED = {
+    "float64": lambda: mx.ones(2, mx.float64),
+    "a 64-bit scatter": lambda: mx.zeros(3, mx.int64).at[mx.array([1])].add(1),
+    "linalg": lambda: mx.linalg.inv(mx.eye(2)),
+    "a long buffer": lambda: mx.zeros(mx.device_info()["max_buffer_length"] // 8 + 1, mx.int64),
+    "wiring it all": lambda: mx.set_wired_limit(mx.device_info()["memory_size"]),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_refuses_what_metal_does(name):
+    with pytest.raises((RuntimeError, ValueError)):
+        mx.eval(REFUSED[name]())
