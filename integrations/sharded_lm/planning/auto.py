@@ -101,7 +101,8 @@ def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> lis
 
 
 def _ask_child(question: list[Any], seconds: float | None) -> Any:
-    command = [sys.executable, "-m", __name__]
+    # Without -P the child would import the user's own files, such as a tokenize.py, from here.
+    command = [sys.executable, "-P", "-m", __name__]
     try:
         child = subprocess.run(
             command, input=json.dumps(question), capture_output=True, text=True, timeout=seconds
