@@ -4,7 +4,6 @@ Rank 0 plans in a child process, because planning rehearses, and so takes over `
 """
 
 import json
-import platform
 import subprocess
 import sys
 from collections.abc import Callable, Collection
@@ -16,6 +15,7 @@ import mlx.core as mx
 
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.planning.advice import advise, flags_for
+from sharded_lm.planning.machine import machine_identity
 from sharded_lm.planning.planner import LINK_RATE, MARGIN, Choice, Planner
 from sharded_optim.integration import Cluster, link_rate, machine_memory, size_text
 
@@ -40,7 +40,7 @@ def settle(
 ) -> dict[str, Any]:
     """All ranks: the keywords for the optimizer that a plan decides."""
     cpu = mx.default_device() == mx.cpu
-    mine = [args.memory_budget, machine_memory(), platform.node(), cpu, args.timeout]
+    mine = [args.memory_budget, machine_memory(), machine_identity(), cpu, args.timeout]
     given, machines, hosts, on_cpu, timeouts = zip(*cluster.share(_PLANNING, mine))
     automatic = args.zero_stage == "auto"
     if not args.zero_stage or not (automatic or any(given)):
