@@ -22,6 +22,10 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+      # For .ci/newest-python. The version that is set up last becomes python3.
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.15"
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -29,10 +29,24 @@ def identity(array: mx.array) -> bytes:
 
 
 def as_subclass(kind: type, array: mx.array) -> mx.array:
-    """The same node in an object of class `kind`, where `kind(array)` would add a copy."""
-    twin = copy.copy(array)
-    twin.__class__ = kind
+    """The same node in an object of class `kind`, where `kind(array)` would add a copy.
+
+    From Python 3.15 on, an array's `__class__` cannot be set. So two new objects trade their
+    nodes, which leaves each node with as many owners as it had.
+    """
+    twin: mx.array = kind(0)
+    donor = copy.copy(array)
+    ours, theirs = node_pointer(twin), node_pointer(donor)
+    for word in range(len(ours)):
+        ours[word], theirs[word] = theirs[word], ours[word]
     return twin
+
+
+def node_pointer(array: mx.array) -> "ctypes.Array[ctypes.c_uint64]":
+    """The C++ array in place, which is a `shared_ptr`: the addresses of a node and of its count."""
+    # A nanobind object starts with the offset of its C++ value, after Python's own header.
+    offset = ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
+    return (ctypes.c_uint64 * 2).from_address(id(array) + offset)
 
 
 def random_key() -> mx.array:

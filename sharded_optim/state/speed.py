@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 import time
 from typing import NamedTuple
 
@@ -21,12 +22,12 @@ def measure_disk(folder: str | os.PathLike[str] | None, rank: int = 0) -> DiskSp
     scratch, block = Scratch(folder, rank), bytearray(os.urandom(_BLOCK))
     times = [time.perf_counter()]
     with scratch.guarded(), open(scratch.new_file(".test"), "w+b", buffering=0) as file:
-        if hasattr(fcntl, "F_NOCACHE"):  # macOS
+        if sys.platform == "darwin":
             fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
         for _ in range(_BLOCKS):
             file.write(block)
         os.fsync(file.fileno())
-        if hasattr(os, "posix_fadvise"):  # Linux
+        if sys.platform == "linux":
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         times.append(time.perf_counter())
         file.seek(0)
