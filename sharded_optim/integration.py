@@ -13,6 +13,7 @@ from mlx.nn import BatchNorm
 from .checkpoint import files
 from .checkpoint.tensorfile import write_lazy
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
+from .compat.attention import fused_attention_fails, unfused_attention
 from .compat.library import drops_out, schedules
 from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
@@ -50,6 +51,7 @@ __all__ = [
     "die_soon",
     "drop_buffer",
     "files",
+    "fused_attention_fails",
     "link_rate",
     "locked",
     "machine_memory",
@@ -62,6 +64,7 @@ __all__ = [
     "set_random_key",
     "size_text",
     "tracing",
+    "unfused_attention",
     "warn",
     "with_vjp",
     "write_lazy",

@@ -110,6 +110,9 @@ class Sharding:
                 self._disk.stop_compiling()
         self._shard(load)
         self._initialize(load)
+        if load and self.plan.trainable:
+            names = [param.name for param in self.plan.params]
+            self.sync.attention.arm(names, sees_backward=self.proxies is not None)
         while self._earlier:
             plain, changes = self._earlier.popitem()
             plain.write({name: value for name, value in changes.items() if value is not None})
@@ -170,6 +173,7 @@ class Sharding:
         if not self.sync.admits_update(error, self.plan.stage):
             self.discard_gradients()
             return
+        self.sync.attention.read(list(accepted.values()))
         for param, weight in weights.items():
             param.write(weight)
         self._update(accepted)

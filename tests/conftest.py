@@ -41,3 +41,13 @@ def unpatched_blocks():
 def compiling():
     """`offload="all"` turns `mx.compile` off until `unshard()`."""
     mx.enable_compile()
+
+
+@pytest.fixture
+def short_rows():
+    """For a test that needs 8 tokens or fewer, which Metal's fused attention cannot train on.
+
+    It holds for the test's own thread, and so not under `run_ranks`.
+    """
+    with mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1):
+        yield

@@ -145,6 +145,8 @@ def main() -> None:
     work = dataclasses.replace(
         work, layers=args.layers or work.layers, tokens=args.tokens or work.tokens
     )
+    if work.tokens <= 8:  # Metal's fused attention has no gradient for so few.
+        mx.config.update("MLX_SDPA_VJP_FALLBACK", 1)
     with rehearse(args.rehearse) if args.rehearse else contextlib.nullcontext():
         run = Run(work, args.steps, args.ranks_here)
         with contextlib.suppress(Done):

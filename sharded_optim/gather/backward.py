@@ -140,6 +140,7 @@ class BackwardPass:
         self.status.state["fingerprint"] = sum(samples, self._fingerprint)
         # The graph refers to this pass, so an array of it that stayed here would never be freed.
         self._fingerprint, self.due = mx.array(0.0), []
+        self.sync.attention.read(gradients)
         self.sync.announce(STEP)
         return gradients
 

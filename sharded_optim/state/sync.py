@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..compat.arrays import random_key, set_random_key
+from ..compat.attention import AttentionCheck
 from ..compat.transforms import listening_tuple, value_of
 from ..distributed.cluster import Cluster
 from ..errors import ClusterError
@@ -26,6 +27,7 @@ class StepSync:
     def __init__(self, cluster: Cluster, status: Status) -> None:
         self.cluster, self.chain, self.status = cluster, cluster.comm.chain, status
         self.compiling, self.reads = False, Reads(cluster)
+        self.attention = AttentionCheck()
         # Called when arrays from before are no longer valid: a trace has begun or ended.
         self.on_boundary: Callable[[], None] = lambda: None
         # Called once, before the next graph is evaluated.

@@ -284,6 +284,7 @@ def test_extra_that_could_not_be_read_back_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (4, 1), (4, 2), (4, 3), (8, 3)])
+@pytest.mark.usefixtures("short_rows")
 def test_saving_and_loading_stay_within_the_steps_peak(ranks, stage, tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 2**23)
 

@@ -72,6 +72,7 @@ def test_transfers_that_nothing_orders_against_the_trainers_are_refused(stage):
 
 
 @pytest.mark.parametrize(("offload", "least", "most"), [("none", 0.24, 0.3), ("frozen", 0, 0.05)])
+@pytest.mark.usefixtures("short_rows")
 def test_a_teacher_holds_little_between_compiled_steps(offload, least, most, tmp_path):
     gc.collect()
     before, tokens = mx.get_active_memory(), mx.array([[1, 2, 3]])

@@ -254,6 +254,7 @@ def deep(tmp_path_factory):
     ],
     ids=["in memory", "frozen", "half kept", "all", "all, and kept", "all, and cast"],
 )
+@pytest.mark.usefixtures("short_rows")
 def test_the_peak_is_a_small_part_of_the_model(kind, keywords, least, most, deep):
     assert least < peak_share(deep, kind, **keywords) < most
 

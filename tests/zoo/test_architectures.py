@@ -156,6 +156,7 @@ FAMILIES = {
         ("llama", "qdora"),
     ],
 )
+@pytest.mark.usefixtures("short_rows")
 def test_weights_that_a_parent_reads_do_not_hold_their_blocks(name, kind):
     tokens = mx.array([[1, 2, 3]]), mx.array([[0, 3]])
 

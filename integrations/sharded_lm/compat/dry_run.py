@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import lora, utils
 from mlx_lm.tuner import trainer
 
+from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.reuse import rebound, upstream_changed, varied
 
 _SMALL_FILES = ["*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
@@ -73,7 +74,11 @@ def tensors_from_config(folder: Path) -> dict[str, mx.array]:
 
 def compiled_step(keywords: dict[str, Any], optimizer: Any) -> tuple[Any, ...]:
     def leave(step: Any, inputs: Any, outputs: Any) -> None:
-        raise _Compiled(mx.compile(step, inputs, outputs), outputs)
+        def as_trained(*arguments: Any) -> Any:
+            with attention_that_trains(keywords["model"], keywords["args"].max_seq_length):
+                return step(*arguments)
+
+        raise _Compiled(mx.compile(as_trained, inputs, outputs), outputs)
 
     mx.enable_compile()  # An uncompiled update would evaluate the step.
     try:

@@ -15,6 +15,7 @@ from mlx_lm.tuner import callbacks, trainer
 from mlx_lm.utils import load
 
 from sharded_lm.compat.adapters import needs_merging
+from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.reuse import rebound
 from sharded_lm.head.loss import loss
 from sharded_lm.inputs import checks, data, options
@@ -137,6 +138,10 @@ class Job:
         self.cluster.meet("loading the model")
 
     def _train(self, model: Module, optimizer: Optimizer, **keywords: Any) -> None:
+        with attention_that_trains(model, self.args.max_seq_length):
+            self._train_model(model, optimizer, keywords)
+
+    def _train_model(self, model: Module, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
         args = self.args
         unfreeze(model, args.trainable)
         self.merges = needs_merging(model)

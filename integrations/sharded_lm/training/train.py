@@ -10,6 +10,7 @@ from mlx.optimizers import Optimizer
 from mlx_lm.tuner import trainer
 from mlx_lm.tuner.callbacks import TrainingCallback
 
+from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.training import folder
 from sharded_lm.training.position import Batches
 from sharded_lm.training.run import Run, Settings
@@ -49,6 +50,7 @@ def train(
     stock |= {"iterate_batches": iterate_batches, "training_callback": training_callback}
     weights = folder.weights_path(args.adapter_file)
     with contextlib.ExitStack() as held:
+        held.enter_context(attention_that_trains(model, args.max_seq_length))
         if not isinstance(optimizer, ShardedOptimizer):
             ours = {"resume": resume, "keep_best": keep_best, "row_shares": row_shares}
             for name in filter(ours.get, ours):
