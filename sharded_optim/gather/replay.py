@@ -16,6 +16,7 @@ from mlx.nn import Module
 
 from ..compat.arrays import is_float, random_key
 from ..compat.library import frozen_keys
+from ..compat.merging import unmerged
 from ..compat.transforms import Arrays
 
 Method = Callable[..., Any]
@@ -115,7 +116,7 @@ class Replay:
             out: mx.array = call(self._method, twins[""], given)
             return out
 
-        return mx.vjp(forward, [*arguments, *weights], [cotangent])[1]
+        return mx.vjp(forward, unmerged([*arguments, *weights]), [cotangent])[1]
 
 
 def with_arrays(module: Module, arrays: Mapping[str, mx.array]) -> Any:
