@@ -21,6 +21,9 @@ import mlx.core as mx
 EXIT_STATUS = 70
 _GRACE_SECONDS = 5
 _TICK_SECONDS = 0.25
+# After SIGTERM a rank waits this long, or this many times its longest wait so far if that is more.
+_LEAST_PATIENCE_SECONDS = 30
+_PATIENCE_FACTOR = 4
 
 
 class Watchdog:
@@ -28,6 +31,10 @@ class Watchdog:
 
     An idle process is in no meeting and has an empty stream, so it is never mistaken for one
     that is stuck. Only the watchdog of a process's latest meeting is on duty.
+
+    A launcher sends one SIGTERM when another rank has died, which JACCL never reports. A person
+    sends the same to stop a healthy run. So once `terminated` is set, the limit is no longer
+    `timeout`, but a wait that is far longer than any that this run has come through.
     """
 
     def __init__(self, rank: int, ranks: int, timeout: float, stream: mx.Stream | None) -> None:
@@ -41,6 +48,9 @@ class Watchdog:
         self._meetings, self._in_meeting = 0, False
         self._place: object = None
         self._still = self._probing = 0.0
+        self.terminated = False
+        self.longest_wait = 0.0
+        self._since_terminated = 0.0
 
     @contextlib.contextmanager
     def meeting(self) -> Iterator[None]:
@@ -55,15 +65,22 @@ class Watchdog:
     def tick(self, monitor: "_Monitor") -> None:
         # Counting ticks, not reading a clock, lets a cluster that was all suspended go on.
         before, self._place = self._place, self._where()
-        self._still = self._still + _TICK_SECONDS if self._place == before else 0.0
+        if self._place == before:
+            self._still += _TICK_SECONDS
+        else:
+            self.longest_wait = max(self.longest_wait, self._still)
+            self._still = 0.0
+        if self.terminated:
+            self._since_terminated += _TICK_SECONDS
+        limit = self._limit()
         probing = monitor.probe.is_alive()
         self._probing = self._probing + _TICK_SECONDS if probing else 0.0
-        if self._still >= self.timeout:
+        if self._still >= limit:
             if self._in_meeting:
-                self._time_out("at the meeting for")
-            if self._probing >= self.timeout / 2:
-                self._time_out("in a collective that follows the meeting for")
-        if self._still >= self.timeout / 2 and self._stream and not (probing or self._in_meeting):
+                self._time_out(limit, "at the meeting for")
+            if self._probing >= limit / 2:
+                self._time_out(limit, "in a collective that follows the meeting for")
+        if self._still >= limit / 2 and self._stream and not (probing or self._in_meeting):
             monitor.send_probe(self)
 
     def probe(self) -> None:
@@ -77,17 +94,30 @@ class Watchdog:
         except RuntimeError as error:
             self._fire(f"had an operation fail after the meeting for {self.activity}: {error}")
 
+    def _limit(self) -> float:
+        """How long a wait may last. One that SIGTERM finds under way gets the patience in full."""
+        if not self.terminated:
+            return self.timeout
+        patience = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_FACTOR * self.longest_wait)
+        before_the_signal = max(0.0, self._still - self._since_terminated)
+        return min(self.timeout, before_the_signal + patience)
+
     def _where(self) -> object:
         if self._in_meeting:
             return self._meetings
         frame = sys._current_frames().get(self._watched)
         return self._meetings, frame and (frame.f_code, frame.f_lasti)
 
-    def _time_out(self, where: str) -> NoReturn:
+    def _time_out(self, limit: float, where: str) -> NoReturn:
+        waited = f"has waited {limit:g} s for {self.peers} {where} {self.activity}"
+        if limit < self.timeout:
+            self._fire(
+                f"got SIGTERM and {waited}. That rank seems to have died, so nothing more can be "
+                "saved. Resume from the last checkpoint"
+            )
         self._fire(
-            f"has waited {self.timeout:g} s for {self.peers} {where} {self.activity}. A rank has "
-            "stopped, is asleep, is cut off or is doing something else; if it is only slow, "
-            "raise `timeout`"
+            f"{waited}. A rank has stopped, is asleep, is cut off or is doing something else; if "
+            "it is only slow, raise `timeout`"
         )
 
     def _fire(self, what: str) -> NoReturn:

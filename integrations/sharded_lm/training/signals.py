@@ -76,12 +76,16 @@ def stopping_gently(cluster: Cluster, saves: str) -> Iterator[None]:
         while number := os.read(reader, 1):
             if number[0] in numbers:
                 stop()
+            if number[0] == signal.SIGTERM:
+                cluster.watchdog.terminated = True
             if number[0] in (signal.SIGTERM, signal.SIGINT):
                 if asked:
                     os._exit(128 + number[0])
                 asked = True
                 _announce(cluster.rank, number[0], saves)
 
+    # Waits for a download or a load say nothing of how long those of training are.
+    cluster.watchdog.longest_wait = 0.0
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()
     pipe_before = signal.set_wakeup_fd(writer)
@@ -98,3 +102,4 @@ def stopping_gently(cluster: Cluster, saves: str) -> Iterator[None]:
         thread.join()
         os.close(reader)
         cluster.wants_stop = cluster.stopping = False
+        cluster.watchdog.terminated = False
