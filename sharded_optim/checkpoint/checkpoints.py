@@ -23,7 +23,7 @@ from ..state.status import Status
 from ..state.store import Store
 from ..update.moments import Moments, state_places
 from . import manifest
-from .files import partial_of, publish, write_text, writing
+from .files import partial_of, publish, tidying, write_text, writing
 from .manifest import damaged, open_part
 from .tensorfile import Entry, header_of, write
 
@@ -167,7 +167,8 @@ class Checkpoints:
         write_text(home / manifest.NAME, text)
         for old in home.glob(f"state-{'[0-9a-f]' * 12}.safetensors"):
             if old.name != name:
-                old.unlink()
+                with tidying(old):
+                    old.unlink()
 
     def _on_rank_zero(self, read: Callable[[], Any]) -> Any:
         """`read()`'s result, or its CheckpointError, on every rank."""

@@ -4,8 +4,11 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
+
+from ..errors import warn
 
 
 def flush_to_disk(descriptor: int) -> None:
@@ -31,6 +34,22 @@ def publish(partial: Path, path: Path) -> None:
 def partial_of(path: Path) -> Path:
     """Where `path` is written until it is whole. No loader's pattern matches it."""
     return path.with_name(f".{path.name}.partial")
+
+
+def remove_folder(folder: Path) -> None:
+    """Also where a listed file may vanish: on exFAT and some shares, `._x` goes with `x`."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.lexists(folder):
+        shutil.rmtree(folder)  # Raises the reason why something is left.
+
+
+@contextlib.contextmanager
+def tidying(path: Path) -> Iterator[None]:
+    """Around removing what is no longer needed. A failure costs only space, so it is a warning."""
+    try:
+        yield
+    except OSError as error:
+        warn(f"Could not remove {path}: {error.strerror or error}. Delete it to free its space.")
 
 
 class _WriteError(OSError):

@@ -11,9 +11,12 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..errors import RankWarning, warn
 from ..plan.memory import size_text
 
 _PREFIX = "sharded-optim-scratch-"
+# Without a lock, no other run can tell that this one is alive. So none looks for this name.
+_UNLOCKED_PREFIX = "sharded-optim-unlocked-"
 # macOS refuses a limit above what its kernel allows, and its hard limit does not say what that is.
 _OPEN_FILES = (2**16, 10240)
 
@@ -54,11 +57,20 @@ class Scratch:
             self._parent.mkdir(exist_ok=True)
             for other in self._parent.glob(f"{_PREFIX}*"):
                 with contextlib.suppress(OSError), locked(other):
-                    shutil.rmtree(other)
+                    shutil.rmtree(other, ignore_errors=True)
             # It gets the name that other runs look for only once it is locked.
             new = Path(tempfile.mkdtemp(prefix=".", dir=self._parent))
-            held.enter_context(locked(new))
-            self.path = new.rename(self._parent / f"{_PREFIX}{new.name[1:]}")
+            try:
+                held.enter_context(locked(new))
+                prefix = _PREFIX
+            except OSError:  # Some network shares cannot.
+                prefix = _UNLOCKED_PREFIX
+                warn(
+                    f"{self._parent} has no locks, so if this run is killed, no later one will "
+                    f"remove its scratch files. Delete {prefix}* there once no run is using it.",
+                    RankWarning,
+                )
+            self.path = new.rename(self._parent / f"{prefix}{new.name[1:]}")
             held.callback(shutil.rmtree, self.path, ignore_errors=True)
         if self.fault:
             raise self.fault
