@@ -1,5 +1,6 @@
 """Steering when MLX computes, copies and frees. No value depends on any of this."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import mlx.core as mx
 MOST_TASKS = 10
 CPU_DISPATCHES_PER_TASK = 10
 _CPU_RUN_AHEAD = (MOST_TASKS + 1) * CPU_DISPATCHES_PER_TASK
+
+_local = threading.local()  # A stream belongs to the thread that made it.
 
 
 def walk_width() -> int:
@@ -23,18 +26,35 @@ def depends(arrays: Sequence[mx.array], on: Sequence[mx.array]) -> list[mx.array
 
 
 def paced(array: mx.array, nodes: int = _CPU_RUN_AHEAD) -> mx.array:
-    """`array`, behind a run of empty nodes, so that what made it is freed before it is used.
+    """`array`, held back so that what made it is freed before anything that uses it is allocated.
 
-    The CPU backend allocates a node's output when it queues the node, up to a hundred nodes
-    before it runs, and frees the inputs only afterwards.
+    MLX allocates a node's output when it queues the node, and frees the inputs only after it has
+    run. The CPU queues up to a hundred nodes ahead, so a run of empty `nodes` keeps two pieces of
+    work apart. A GPU queues ten command buffers ahead, which empty nodes do not fill. There the
+    host waits for `array`, and the GPU is idle until the host has queued more.
     """
-    if mx.default_device().type != mx.cpu:
-        return array
-    link: Any = mx.depends(mx.array(0), array)
-    for _ in range(nodes):
-        link = mx.depends(link, link)
+    if mx.default_device().type == mx.cpu:
+        link: Any = mx.depends(mx.array(0), array)
+        for _ in range(nodes):
+            link = mx.depends(link, link)
+    else:
+        # A command buffer gives its signal before it frees its inputs. So the host waits a second
+        # time, for an empty node in a later one.
+        link = array
+        for _ in range(2):
+            on_gpu: Any = mx.depends(mx.array(0), link)
+            with mx.stream(_pacing_stream()):
+                link = awaited(mx.array(0), [on_gpu])
     result: Any = mx.depends(array, link)
     return result  # type: ignore[no-any-return]
+
+
+def _pacing_stream() -> mx.Stream:
+    """Not the default CPU stream, where a wait would also be one for the transfers."""
+    if not hasattr(_local, "stream"):
+        _local.stream = mx.new_stream(mx.Device(mx.cpu))
+    stream: mx.Stream = _local.stream
+    return stream
 
 
 def awaited(link: mx.array, after: Sequence[mx.array]) -> mx.array:

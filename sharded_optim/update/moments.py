@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_unflatten
 
-from ..compat.scheduling import depends, in_one_kernel, paced
+from ..compat.scheduling import depends, in_one_kernel
 from ..errors import warn
 from ..layout.encodings import NEAREST, dithers
 from ..layout.pieces import Layout, Tensor
@@ -16,10 +16,9 @@ from ..layout.units import flatten, walk
 from ..plan.buckets import MASTER, Bucket
 from ..plan.rules import STATE_KEY, Rule, apply_single, inner_optimizers, state_of
 from ..state.store import Store
+from .pacing import Pacing
 
 Shards = list[mx.array]
-# Empty nodes between the updates of two pieces. More saves no more memory.
-_PACE = 32
 
 
 def _rule(bucket: Bucket) -> Rule:
@@ -41,7 +40,7 @@ class Moments:
                 self._trees.setdefault(_rule(bucket).optimizer, []).append(bucket)
         self.sharded = [optimizer for optimizer in self.optimizers if optimizer not in self._trees]
         self._owners = self._share_out()
-        self._previous: Shards = []
+        self._pacing = Pacing(store.plan)
         self._dithers: Shards = []
 
     def initialize(self, load: bool = True) -> None:
@@ -86,7 +85,8 @@ class Moments:
             self.store.start_kept(bucket)
         for optimizer, buckets in self._trees.items():
             self._by_tree(optimizer, {bucket: gradients[bucket] for bucket in buckets}, apply)
-        self._previous = self._dithers = []
+        self._pacing.reset()
+        self._dithers = []
         self.comm.hand_over([])
         self.store.finish_writes()
         for optimizer, old in before.items():
@@ -135,7 +135,8 @@ class Moments:
         store, kinds, masters = self.store, list(self.store.moments[bucket]), []
         for piece in range(len(gradients)):
             # One piece after another, so that old and new state never coexist in bulk.
-            master, *moments = store.read_after(self._turn(apply), bucket, [MASTER, *kinds], piece)
+            turn = self._pacing.turn(apply)
+            master, *moments = store.read_after(turn, bucket, [MASTER, *kinds], piece)
             old = {kind.name: moment for kind, moment in zip(kinds, moments)}
             new, state = apply_single(_rule(bucket).optimizer, gradients.pop(0), master, old)
             moments = [_choose(apply, state[key], old[key]) for key in old]
@@ -148,12 +149,9 @@ class Moments:
             if not store.holds(bucket, MASTER):
                 masters.append(master)
                 stored.append(master)
-            self._previous = [master] if compiling and not bucket.lean else stored
+            results = [master] if compiling and not bucket.lean else stored
+            self._pacing.updated(bucket.layout.pieces[piece], results)
         store.regather(bucket, masters)
-
-    def _turn(self, apply: mx.array) -> mx.array:
-        """A link that is ready once the previous piece is updated."""
-        return paced(depends([mx.array(0)], [apply, *self._previous])[0], _PACE)
 
     def _by_tensor(self, bucket: Bucket, gradients: Shards, apply: mx.array) -> Shards:
         """Each rank updates some of the tensors whole, and a reduce-scatter hands them out."""

@@ -46,7 +46,6 @@ def test_the_probes_draw_no_random_number():
     assert mx.random.state[0].tolist() == before
 
 
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="only the CPU backend is paced")
 def test_pacing_frees_what_made_an_array_before_it_is_used():
     def peak_in_arrays(pace):
         x = out = mx.random.normal((512, 512))

@@ -4,6 +4,7 @@ Each chunk's gradients are made in the forward pass, while its logits are there.
 computed twice, and only one chunk's logits exist at any time.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +20,9 @@ from sharded_optim.integration import as_call_of, depends, paced, tracing, warn,
 # Fewer tokens in a chunk would make the products slow, and more chunks would slow the tracing.
 _FEWEST_TOKENS = 96
 _MOST_CHUNKS = 32
+# A band of a head's gradient is at most this share of all the logits. Each idles the GPU briefly.
+_BAND_OF_LOGITS = 1 / 8
+_MOST_BANDS = 8
 # By the model's id and whether it is training: why it needs the plain loss, or "" if it does not.
 _verdicts: dict[tuple[int, bool], str] = {}
 
@@ -89,8 +93,8 @@ def _total(logits: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
 class _Chunks:
     """The sums of the loss, and under a transform of its gradients, over the chunks so far."""
 
-    def __init__(self, head: Head, factor: mx.array) -> None:
-        self._head, self._factor = head, factor
+    def __init__(self, head: Head, factor: mx.array, tokens: int) -> None:
+        self._head, self._factor, self._tokens = head, factor, tokens
         self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
         self.total, self.to_hidden = mx.array(0.0), list[mx.array]()
         self.to_weights: dict[Place, mx.array] = {}
@@ -121,13 +125,39 @@ class _Chunks:
         def vjp(_: Sequence[mx.array], cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
             left, right = (_summable(a.reshape(-1, a.shape[-1])) for a in (cotangents[0], x))
             before = self.to_weights.get(place)
-            self.to_weights[place] = (
-                left.T @ right if before is None else mx.addmm(before, left.T, right)
-            )
+            if before is None:
+                self.to_weights[place] = left.T @ right
+            else:
+                self.to_weights[place] = _add_product(before, left.T, right, self._tokens)
             return [cotangents[0], mx.zeros((1,), hidden.dtype)]
 
         # With a part of `hidden`, backward comes here even if `x` does not depend on it.
         return with_vjp([out, hidden.reshape(-1)[:1]], [out], vjp)[0]
+
+
+def _add_product(total: mx.array, left: mx.array, right: mx.array, tokens: int) -> mx.array:
+    """`total + left @ right`, with no second copy of a `total` that is large beside the logits.
+
+    The CPU's `addmm` writes over `total`, and Metal's does not. So a GPU adds the product in bands
+    of rows, each freed before the next is made.
+    """
+    rows, width = total.shape
+    bands = min(_MOST_BANDS, math.ceil(width / tokens / _BAND_OF_LOGITS))
+    if bands == 1 or mx.default_device() == mx.cpu:
+        return mx.addmm(total, left, right)
+    height = math.ceil(rows / bands)
+    for start in range(0, rows, height):
+        band = slice(start, start + height)
+        if start:
+            right = _after(right, [total])
+        total = total.at[band].add(left[band] @ right)
+    return total
+
+
+def _after(array: mx.array, earlier: Sequence[mx.array]) -> mx.array:
+    """`array`, once `earlier` are computed and what they were made from is freed."""
+    (link,) = depends([mx.array(0)], earlier)
+    return depends([array], [paced(link)])[0]
 
 
 def _summable(array: mx.array) -> mx.array:
@@ -143,14 +173,12 @@ def _in_chunks(head: Head, columns: list[mx.array], count: mx.array, training: b
     # the sum, which do not underflow as the mean's would.
     half = head.logits.dtype == mx.float16
     early, late = (mx.array(1.0), 1 / count) if half else (1 / count, mx.array(1.0))
-    sums = _Chunks(head, early)
+    sums = _Chunks(head, early, tokens)
     for start in range(0, tokens, size):
         hidden, *rest = (flat[:, start : start + size] for flat in flats)
         if start:  # Each chunk waits until the last one's logits have been used and freed.
             gradients = [*sums.to_hidden[-1:], *sums.to_weights.values()] if training else []
-            (hidden,) = depends(
-                [hidden], [paced(depends([mx.array(0)], [sums.total, *gradients])[0])]
-            )
+            hidden = _after(hidden, [sums.total, *gradients])
         sums.add(hidden, *rest)
     if not tracing():
         return sums.total / count

@@ -1,0 +1,42 @@
+"""Updating one piece after another, so that old and new state never coexist in bulk."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from ..compat.scheduling import depends, paced
+from ..layout.pieces import PIECE_ELEMENTS, Piece
+from ..plan.buckets import Plan
+
+# On a CPU: the empty nodes between the updates of two pieces. More saves no more memory.
+_EMPTY_NODES = 32
+# On a GPU each pause leaves it idle for a moment. So small pieces, such as those of adapters, go
+# together until they make up this share of the model, or a whole piece.
+_SHARE_BETWEEN_PAUSES = 1 / 64
+
+
+class Pacing:
+    """Says when the next piece may be updated. `updated` follows each `turn`, until a `reset`."""
+
+    def __init__(self, plan: Plan) -> None:
+        elements = sum(param.size for param in plan.params)
+        self._between_pauses = min(PIECE_ELEMENTS / 2, elements * _SHARE_BETWEEN_PAUSES)
+        self._previous: list[mx.array] = []
+        self._since_pause = 0
+
+    def turn(self, apply: mx.array) -> mx.array:
+        """A link that is ready once the previous piece is updated."""
+        (link,) = depends([mx.array(0)], [apply, *self._previous])
+        on_cpu = mx.default_device().type == mx.cpu
+        is_first = not self._previous
+        if on_cpu or is_first or self._since_pause >= self._between_pauses:
+            self._since_pause = 0
+            return paced(link, _EMPTY_NODES)
+        return link
+
+    def updated(self, piece: Piece, results: Sequence[mx.array]) -> None:
+        self._previous = list(results)
+        self._since_pause += piece.size
+
+    def reset(self) -> None:
+        self._previous, self._since_pause = [], 0
