@@ -4,7 +4,6 @@ The model's places always hold placeholders. A gather is derived from those that
 it is made, so it stays right under any transform that rebinds them, `mx.checkpoint` included.
 """
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -85,7 +84,6 @@ class Engine:
     def reset(self) -> None:
         """Forget every array of the last pass."""
         self.backward: BackwardPass | None = None
-        self._validating = False
         # Whether each method's last call could be replayed. Each pass finds out anew, so that a
         # rank's collectives do not depend on how many passes it has traced.
         self._replayed: dict[Method, bool] = {}
@@ -213,7 +211,6 @@ class Engine:
     def _leave(self) -> None:
         """After an outermost call that takes no gradients."""
         if self.comm.chain.pending and not tracing():
-            self._validating = True
             self.sync.announce("a forward pass")
         elif self.comm.size == 1 and not tracing() and (fault := self.sync.cluster.disk_fault()):
             raise fault
@@ -277,7 +274,8 @@ class Engine:
         replay, parts = Replay(method, module, arguments), members(module)
         # `x += y` changes the Python object, so the inputs are noted first.
         inputs = [copy(arguments[key]) for key in replay.argument_keys]
-        effects, events, outer = SideEffects(module), self._events, (self._layer, self._views)
+        effects = SideEffects(module, replay.surroundings)
+        events, outer = self._events, (self._layer, self._views)
         # Copies until the method has proved replayable, or backward might keep a whole piece.
         self._layer, self._views = module, method in self._replayed
         try:
@@ -356,8 +354,8 @@ class Engine:
 
     def _read_outside(self, param: Param) -> mx.array:
         self.settle()
-        # Outside validation the reader usually wants only a shape, and perhaps on one rank only.
-        with contextlib.nullcontext() if self._validating else self.comm.chain.aside():
+        # The reader usually wants only a shape, and perhaps on one rank only.
+        with self.comm.chain.aside():
             return self._wholes(param.unit, None)[param]
 
     def _begin_pass(self) -> None:

@@ -18,17 +18,16 @@ from ..compat.arrays import is_float, random_key
 from ..compat.library import frozen_keys
 from ..compat.merging import unmerged
 from ..compat.transforms import Arrays
+from ..layout.surroundings import CONSTANTS, Surroundings, code_in, snapshot, surroundings_of
 
 Method = Callable[..., Any]
 # An array of a layer: the name of the child that holds it, or "" for the layer's own, and its key.
 Place = tuple[str, str]
 
-_CONSTANTS = (bool, int, float, str, type(None), mx.Dtype, np.generic)
-
 
 def _is_constant(value: Any) -> bool:
     """Whether `value` can neither hold an array nor, like a random generator, hidden state."""
-    if isinstance(value, _CONSTANTS):
+    if isinstance(value, CONSTANTS):
         return True
     if isinstance(value, tuple | list | set):
         return all(map(_is_constant, value))
@@ -57,12 +56,15 @@ def is_replayable(layer: Module, arguments: Mapping[Any, Any]) -> bool:
 
 
 class SideEffects:
-    """Sees whether a call stores something on its module or draws a random number."""
+    """Sees whether a call stores something, draws a random number, or reads what we cannot keep."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
         self._module, self._held, self._generators = module, _held(module), _generators()
 
     def none(self) -> bool:
+        if self._surroundings.unknown or not self._surroundings.unchanged():
+            return False
         same = list(map(id, self._held)) == list(map(id, _held(self._module)))
         return same and self._generators == _generators() and is_replayable(self._module, {})
 
@@ -88,17 +90,21 @@ class Replay:
 
     The replayed output is dead code, so forward runs again only as far as a gradient needs its
     values: not at all in a `Linear`. Every array goes in as a primal: closing over one would make
-    tracing quadratic.
+    tracing quadratic. Settings, globals and class attributes are replayed as they were in forward.
     """
 
     def __init__(self, method: Method, layer: Module, arguments: Mapping[Any, Any]) -> None:
         self._method, parts = method, members(layer)
-        self._arguments = {k: None if isinstance(v, mx.array) else v for k, v in arguments.items()}
+        self._arguments = {
+            k: None if isinstance(v, mx.array) else snapshot(v) for k, v in arguments.items()
+        }
         self.argument_keys = [k for k, v in arguments.items() if isinstance(v, mx.array)]
         self._parts = {
-            name: (plain_class(module), dict(vars(module)), _constants(module))
+            name: (plain_class(module), snapshot(vars(module)), snapshot(_constants(module)))
             for name, module in parts.items()
         }
+        held = [self._arguments, list(self._parts.values())]
+        self.surroundings = surroundings_of([method, *code_in(held)])
         self.places = [
             (n, k) for n, m in parts.items() for k, v in m.items() if isinstance(v, mx.array)
         ]
@@ -116,7 +122,8 @@ class Replay:
             out: mx.array = call(self._method, twins[""], given)
             return out
 
-        return mx.vjp(forward, unmerged([*arguments, *weights]), [cotangent])[1]
+        with self.surroundings.restored():
+            return mx.vjp(forward, unmerged([*arguments, *weights]), [cotangent])[1]
 
 
 def with_arrays(module: Module, arrays: Mapping[str, mx.array]) -> Any:
