@@ -112,11 +112,15 @@ class Output:
         self.handle.save_weights([self.weights, *([] if self.merged else numbered)], self.merged)
         display.say("save", (numbered or [self.weights])[0].name)
 
-    def keep_if_best(self, iteration: int, loss: float) -> None:
-        """`best/` loads as the folder itself does. Its label outlives a resume."""
+    def keep_if_best(self, iteration: int, loss: float, digest: str | None) -> None:
+        """`best/` loads as the folder itself does. Its label outlives a resume.
+
+        `digest` is rank 0's hash of the validation data, if it has one.
+        """
         best, lowest = self.folder / BEST, math.inf
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            lowest = json.loads((best / BEST_LABEL).read_bytes())["val_loss"]
+        with self.cluster.together(_KEEPING):
+            if self.cluster.rank == 0:
+                lowest = self._loss_to_beat(digest)
         if not self.cluster.share(_KEEPING, loss < lowest)[0]:
             return
         self._label()
@@ -129,8 +133,8 @@ class Output:
         self.handle.save_weights([best / self.weights.name], self.merged)
         with self.cluster.together(_KEEPING):
             if self.cluster.rank == 0:
-                label = json.dumps({"iteration": iteration, "val_loss": loss})
-                files.write_text(best / BEST_LABEL, label)
+                label = {"iteration": iteration, "val_loss": loss, "valid_sha256": digest}
+                files.write_text(best / BEST_LABEL, json.dumps(label))
         display.say("save", f"{BEST}/{self.weights.name}")
 
     def configured_scale(self) -> float | None:
@@ -152,6 +156,26 @@ class Output:
                 files.publish(old, files.partial_of(old))
                 shutil.rmtree(files.partial_of(old))
         display.say("save", f"checkpoints/{folder.name}")
+
+    def _loss_to_beat(self, digest: str | None) -> float:
+        """Losses on different data cannot be compared, so then `best/` is set aside."""
+        try:
+            label = json.loads((self.folder / BEST / BEST_LABEL).read_bytes())
+            lowest = float(label["val_loss"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return math.inf
+        then = label.get("valid_sha256")
+        if then is None or digest is None or then == digest:
+            return lowest
+        aside = unused_name(self.folder, "earlier")
+        with files.writing(aside):
+            files.publish(self.folder / BEST, aside)
+        display.say(
+            "note",
+            f"the validation data, or how it is cut or masked, has changed, so {BEST}/ starts "
+            f"anew. The best weights on the old data are in {aside}",
+        )
+        return math.inf
 
     def _label(self) -> None:
         with self.cluster.together("writing adapter_config.json"):

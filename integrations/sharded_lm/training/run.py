@@ -11,6 +11,7 @@ from mlx_lm.tuner import trainer
 
 from sharded_lm.compat.adapters import adapters_of, merged
 from sharded_lm.compat.console import stock_display_off
+from sharded_lm.compat.datasets import digest_of
 from sharded_lm.compat.saves import Period
 from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.training import display
@@ -82,6 +83,9 @@ class Run:
         self.position = Position(cluster, args, stock["train_dataset"], valid)
         self.output = Output(self.optimizer, args.adapter_file, keep)
         self.output.merged = merged(stock["model"]) if settings.merges else None
+        self._valid_digest = None
+        if settings.keep_best and cluster.rank == 0:
+            self._valid_digest = digest_of(valid, args.max_seq_length)
         self.rates = self.handle.fixed_rates()
         scales = (
             getattr(adapter, "scale", None) for adapter in adapters_of(stock["model"]).values()
@@ -178,7 +182,7 @@ class Run:
 
     def _validated(self, iteration: int, loss: float) -> None:
         if self.settings.keep_best:
-            self.output.keep_if_best(iteration, loss)
+            self.output.keep_if_best(iteration, loss, self._valid_digest)
         self.position.validated()
 
     def _continued(self, period: int) -> Period:

@@ -75,6 +75,25 @@ def test_the_best_weights_are_kept_across_a_resume(command, model):
     mlx_lm.load(str(model), adapter_path=str(out / "best"))
 
 
+def test_other_validation_data_starts_a_new_contest(command, model, tmp_path, capsys):
+    data = shutil.copytree(DATA, tmp_path / "data")
+    flags = "--keep-best --steps-per-eval 1 --val-batches -1 --resume"
+    out = command(f"{flags} --iters 2", data=data, ranks=2)
+    before = raw(out / "best/adapters.safetensors")
+    label = json.loads((out / "best/validation.json").read_text())
+    (out / "best/validation.json").write_text(json.dumps(label | {"val_loss": 0.0}))
+    command(f"{flags} --iters 3", data=data, ranks=2)
+    assert raw(out / "best/adapters.safetensors") == before
+    assert "starts anew" not in capsys.readouterr().out
+
+    shutil.copyfile(data / "test.jsonl", data / "valid.jsonl")
+    command(f"{flags} --iters 4", data=data, ranks=2)
+    assert capsys.readouterr().out.count("best/ starts anew") == 1
+    assert json.loads((out / "best/validation.json").read_text())["iteration"] == 3
+    assert raw(out / "earlier-1/adapters.safetensors") == before
+    mlx_lm.load(str(model), adapter_path=str(out / "earlier-1"))
+
+
 @pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize(("change", "named"), [("scale: 5", "scale"), ("rank: 2", "lora_a")])
 def test_resume_refuses_other_adapters(change, named, released, command, tmp_path):
