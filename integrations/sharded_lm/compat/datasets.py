@@ -1,13 +1,9 @@
-"""What we know of mlx-lm's data sets, and of the order in which its trainer draws their rows."""
+"""What we know of mlx-lm's data sets."""
 
 import hashlib
 import json
-from collections import deque
-from itertools import islice
 from typing import Any
 
-import numpy as np
-from mlx_lm.tuner import trainer
 from mlx_lm.tuner.datasets import CacheDataset
 
 
@@ -16,6 +12,8 @@ def digest_of(dataset: Any, *settings: Any) -> str | None:
 
     None for an unknown kind of data set.
     """
+    if isinstance(dataset, CachedRows):
+        dataset = dataset._data
     while type(dataset).__module__ == CacheDataset.__module__:
         settings += tuple(v for v in vars(dataset).values() if isinstance(v, str | bool))
         dataset = dataset._data
@@ -33,33 +31,45 @@ def digest_of(dataset: Any, *settings: Any) -> str | None:
     return digest.hexdigest()
 
 
-class _Watched(CacheDataset):
-    """Sorts as `rows` do, and notes which of them are drawn."""
+class CachedRows(CacheDataset):
+    """A `CacheDataset` whose subclass tokenizes. The trainer sorts it as it does any other."""
 
-    def __init__(self, rows: Any) -> None:
-        super().__init__(rows)
-        self.drawn: set[int] = set()
+    _proc_data: list[Any]
 
     def __getitem__(self, index: int) -> Any:
-        self.drawn.add(index)
-        return [0], 0
+        if self._proc_data[index] is None:
+            self._proc_data[index] = self.tokenize(index)
+        return self._proc_data[index]
+
+    def tokenize(self, index: int) -> tuple[Any, int]:
+        """The row's tokens, and how many of them are masked."""
+        raise NotImplementedError
 
 
-def rows_drawn(args: Any, *splits: Any) -> list[set[int]]:
-    """The rows of the train, valid and test sets that the run will read. It draws none for good."""
-    train, valid, test = watched = list(map(_Watched, splits))
+class WatchedTokenizer:
+    """Stands for the tokenizer in mlx-lm's data sets, and remembers its last two chats.
 
-    def evaluate(rows: _Watched, count: int) -> None:
-        batches = trainer.iterate_batches(rows, args.batch_size, 2)
-        deque(islice(batches, None if count == -1 else max(count, 0)), maxlen=0)
+    Under `mask_prompt` mlx-lm renders the whole chat and then its prompt, and tells only the
+    prompt's length. With both at hand we can check the mask without tokenizing again.
+    """
 
-    state = np.random.get_state()
-    if args.train:
-        batches = trainer.iterate_batches(train, args.batch_size, 2, loop=True)
-        for step, _ in zip(range(1, args.iters + 1), batches):
-            if len(valid) and (step in (1, args.iters) or step % args.steps_per_eval == 0):
-                evaluate(valid, args.val_batches)
-    if args.test:
-        evaluate(test, args.test_batches)
-    np.random.set_state(state)
-    return [rows.drawn for rows in watched]
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._messages: list[Any] = [[], []]
+        self.prompt_tokens: list[int] = []
+        # Text rows need these for every row, and `__getattr__` is slow.
+        self.encode, self.eos_token_id = tokenizer.encode, tokenizer.eos_token_id
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def apply_chat_template(self, messages: Any, **options: Any) -> list[int]:
+        self._messages = [self._messages[1], messages]
+        tokens: list[int] = self._tokenizer.apply_chat_template(messages, **options)
+        self.prompt_tokens = tokens
+        return tokens
+
+    @property
+    def whole_chat(self) -> Any:
+        """The messages of the masked row that was tokenized last."""
+        return self._messages[0]

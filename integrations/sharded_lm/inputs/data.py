@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import re
+from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,14 +13,25 @@ from typing import Any
 
 from mlx_lm.tuner.datasets import create_dataset, load_dataset
 
-from sharded_lm.compat.datasets import digest_of, rows_drawn
+from sharded_lm.compat.datasets import digest_of
 from sharded_lm.inputs.errors import InputError, nearest, printable
 from sharded_lm.inputs.jsonl import Row, read_rows
 from sharded_lm.inputs.rows import Format
 from sharded_optim.integration import warn
 
 SPLITS = ("train", "valid", "test")
-_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a split's rows came from, so that a message can point to one."""
+
+    path: Path
+    form: Format
+    # By the row's index, its line in the file.
+    lines: "array[int]" = field(default_factory=lambda: array("Q"))
+    # The indices of the rows that a chat template may well fail on.
+    odd: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -29,8 +41,7 @@ class Records:
     train: list[Row] = field(default_factory=list)
     valid: list[Row] = field(default_factory=list)
     test: list[Row] = field(default_factory=list)
-    # By split and index, the rows to try with the tokenizer: each one's place, and what is odd.
-    odd: dict[tuple[str, int], tuple[str, str | None]] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
 
     def digest(self) -> dict[str, str]:
         return {split: str(digest_of(getattr(self, split))) for split in SPLITS}
@@ -86,26 +97,6 @@ def iters_for(args: SimpleNamespace, rows: int) -> int:
     return int(max(1, math.ceil(round(batches / accumulation, 6))) * accumulation)
 
 
-def try_odd_rows(args: SimpleNamespace, records: Records, sets: tuple[Any, ...]) -> None:
-    """Refuse the rows on which mlx-lm would fail in mid-run."""
-    broken = {}
-    for (split, index), (place, oddity) in records.odd.items():
-        rows = sets[SPLITS.index(split)]
-        try:
-            rows.process(rows[index])
-        except Exception as error:  # A chat template may raise anything.
-            cause = oddity or f"the model's tokenizer fails on it ({error}); change the row"
-            broken[split, index] = f"{place}: {cause}"
-    if not broken:
-        return
-    drawn = dict(zip(SPLITS, rows_drawn(args, *sets)))
-    if fatal := [problem for (split, i), problem in broken.items() if i in drawn[split]]:
-        more = [f"and {len(fatal) - _MOST_NAMED} more rows"] * (len(fatal) > _MOST_NAMED)
-        raise InputError(*fatal[:_MOST_NAMED], *more)
-    first = printable(next(iter(broken.values())))
-    warn(f"Rows that are broken, but that this run never draws: {len(broken)}. First {first}")
-
-
 def _is_hub_name(data: str) -> bool:
     """Whether `data` is a dataset's name, with nothing to suggest a mistyped path."""
     match = re.fullmatch(r"(\w[\w.-]*)(/\w[\w.-]*)?", data)
@@ -148,13 +139,16 @@ def _read_split(folder: Path, split: str, args: SimpleNamespace, records: Record
         raise InputError(f"{folder} has both {found[0].name} and {found[1].name}; remove one")
     path, form = [*found, path][0], None
     for number, row in read_rows(path) if os.path.lexists(path) else ():
-        try:
-            form = form or Format(row, args)
-        except InputError as error:
-            raise InputError(f"{path}:{number}: {error}") from None
-        row = form.tidy(row)
-        if (oddity := form.oddity(row)) or not rows:
-            records.odd[split, len(rows)] = f"{path}:{number}", oddity
+        if form is None:
+            try:
+                form = Format(row, args)
+            except InputError as error:
+                raise InputError(f"{path}:{number}: {error}") from None
+            records.sources[split] = Source(path, form)
+        row, source = form.tidy(row), records.sources[split]
+        if form.oddity(row) or not rows:
+            source.odd.append(len(rows))
+        source.lines.append(number)
         rows.append(row)
     if not rows and split != "valid":  # mlx-lm trains without validation.
         raise InputError(_no_rows(path, split))

@@ -4,6 +4,7 @@ Whether an odd row can be trained on depends on the chat template, so it is late
 """
 
 import re
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,6 +69,38 @@ class Format:
             return self._of_messages(row[self.fields[0]])
         return next(filter(None, (_of_text(repr(f), row[f]) for f in self.fields)), None)
 
+    def cause(self, row: Row, failure: Callable[[Row], str | None]) -> str | None:
+        """Why `row` cannot be tokenized, if we can tell. `failure` gives the error of any row.
+
+        Templates accept much that is odd, so a field is blamed only if mending it has an effect.
+        """
+        error, innocent = failure(row), False
+        for oddity, mended in self._mends(row):
+            if failure(mended) != error:
+                return oddity
+            innocent = True
+        return None if innocent else self.oddity(row)
+
+    def _mends(self, row: Row) -> Iterator[tuple[str, Row]]:
+        """Each oddity of a message, with the row as it would be without it and all after it.
+
+        The last comes first, so the error changes at the first of several that are alike.
+        """
+        messages = row.get(self.fields[0])
+        if self.kind != "chat" or not isinstance(messages, list):
+            return
+        if not all(isinstance(message, dict) and "role" in message for message in messages):
+            return
+        messages = [dict(message) for message in messages]
+        mended = row | {self.fields[0]: messages}
+        for number, message in reversed(list(enumerate(messages, 1))):
+            if oddity := _of_arguments(number, message):
+                message["tool_calls"] = list(map(_without_arguments, message["tool_calls"]))
+                yield oddity, mended
+            if oddity := _of_content(number, message):
+                message["content"] = "text"
+                yield oddity, mended
+
     def _of_messages(self, messages: Any) -> str | None:
         if not isinstance(messages, list) or not messages:
             return f"{self.fields[0]!r} is not a list of messages; write it as [{_MESSAGE}, ...]"
@@ -76,11 +109,38 @@ class Format:
                 return f"message {number} has no 'role'; write it as {_MESSAGE}"
             if role not in _ROLES and role.lower() in _ROLES:
                 self.odd_case = f"the role {quote(role)}"
-            if found := _of_text(f"the 'content' of message {number}", message.get("content")):
+            if found := _of_arguments(number, message) or _of_content(number, message):
                 return found
         if self._masks and len(messages) == 1:
             return "one message has no prompt to mask; add a reply or drop mask_prompt"
         return None
+
+
+def _of_content(number: int, message: Row) -> str | None:
+    return _of_text(f"the 'content' of message {number}", message.get("content"))
+
+
+def _of_arguments(number: int, message: Row) -> str | None:
+    """OpenAI's data has a tool call's arguments as JSON text, and most templates want an object."""
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list):
+        return None
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+            return (
+                f"the 'arguments' of a tool call in message {number} are text, and the model's "
+                'chat template needs an object; write them as {"name": "value"}, not in quotes'
+            )
+    return None
+
+
+def _without_arguments(call: Any) -> Any:
+    if not isinstance(call, dict):
+        return call
+    if "function" in call:
+        return call | {"function": _without_arguments(call["function"])}
+    return call | {"arguments": {}}
 
 
 def _of_text(what: str, text: Any) -> str | None:

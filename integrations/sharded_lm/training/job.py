@@ -17,16 +17,19 @@ from mlx_lm.utils import load
 from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.reuse import rebound
+from sharded_lm.compat.vocabulary import vocabulary_size
 from sharded_lm.head.loss import loss
-from sharded_lm.inputs import checks, data, options
+from sharded_lm.inputs import checks, data, options, trial
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.findings import Findings
+from sharded_lm.inputs.notes import notes
+from sharded_lm.inputs.summary import summary
 from sharded_lm.inputs.trainable import check_not_merged, unfreeze
 from sharded_lm.planning import auto
 from sharded_lm.training import display, folder
 from sharded_lm.training.batches import Weighing
 from sharded_lm.training.run import Run, Settings
-from sharded_optim import ShardedOptimizer, shard
+from sharded_optim import ClusterError, ShardedOptimizer, shard
 from sharded_optim.integration import FOR_RUNNING, Cluster, files
 
 READING = "reading the options and data"
@@ -52,6 +55,7 @@ class Job:
         self.args, self.cluster = args, cluster
         self.records: data.Records | None = None
         self.training: Run | None = None
+        self.vocabulary: int | None = None
         # Until the model is loaded, an error here can still be sent to the other ranks.
         self.prepared = self.merges = False
         with cluster.together(READING):
@@ -103,14 +107,20 @@ class Job:
             get_reporting_callbacks=self._callbacks,
             load=self._load,
             load_dataset=self._datasets,
-            train_model=rebound(stock.train_model, train=self._train, save_config=lambda *_: None),
+            train_model=rebound(
+                stock.train_model,
+                train=self._train,
+                CacheDataset=_as_it_is,
+                save_config=lambda *_: None,
+            ),
             evaluate_model=self._test,
         )
         try:
             with display.showing_progress():
                 run_stock(self.args)
         except Exception as error:
-            if not self.prepared:
+            # After a ClusterError the other ranks know already, and come to no more meetings.
+            if not self.prepared and not isinstance(error, ClusterError):
                 self.cluster.meet("loading the model", error=error)
             raise
 
@@ -119,18 +129,23 @@ class Job:
 
     def _load(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return load(*args, **kwargs | {"lazy": self.args.zero_stage != 0})
+            loaded = load(*args, **kwargs | {"lazy": self.args.zero_stage != 0})
         except (RuntimeError, ValueError, OSError) as error:
             raise InputError(f"cannot load the model {self.args.model}: {error}") from error
+        self.vocabulary = vocabulary_size(loaded[0])
+        return loaded
 
     def _datasets(self, args: SimpleNamespace, tokenizer: Any) -> Any:
-        train, valid, test = data.datasets(args, self.records, tokenizer)
+        train, valid, test = splits = trial.load_splits(
+            args, self.records, tokenizer, self.vocabulary
+        )
         if self.records and args.train and not valid:
             display.say("note", "there is no valid.jsonl, so training goes without validation")
         if args.train and args.epochs:
             args.iters = data.iters_for(args, len(train))
-        if self.records:
-            data.try_odd_rows(args, self.records, (train, valid, test))
+        draws = trial.try_rows(args, splits, partial(self.cluster.meet, "loading the model"))
+        for verb, text in summary(args, splits, draws):
+            display.say(verb, text)
         return train, valid, test
 
     def _prepared(self) -> None:
@@ -146,6 +161,8 @@ class Job:
         unfreeze(model, args.trainable)
         self.merges = needs_merging(model)
         check_not_merged(model, args.resume_adapter_file)
+        for note in notes(args, model):
+            display.say("note", note)
         self._prepared()
         if args.zero_stage == 0:
             with self.cluster.together("preparing the output folder"):
@@ -176,7 +193,9 @@ class Job:
             if args.zero_stage in (3, "auto") or args.offload != "none":
                 shard(model, **{name: self.keywords[name] for name in FOR_RUNNING})
         evaluate = self._evaluate if args.zero_stage else trainer.evaluate
-        rebound(stock.evaluate_model, evaluate=evaluate)(args, model, test_set)
+        rebound(stock.evaluate_model, evaluate=evaluate, CacheDataset=_as_it_is)(
+            args, model, test_set
+        )
 
     def _evaluate(self, **keywords: Any) -> float:
         args, cluster = self.args, self.cluster
@@ -190,6 +209,11 @@ class Job:
         if self.training:
             self.training.metrics.finish(test_loss=value)
         return value
+
+
+def _as_it_is(split: trial.Split) -> trial.Split:
+    """Our splits hold their tokens already, and need no other cache around them."""
+    return split
 
 
 def _refuse(problem: str) -> None:

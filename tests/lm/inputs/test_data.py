@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.tuner.datasets import load_dataset
 
-from sharded_lm.inputs import data, jsonl
+from sharded_lm.inputs import data, jsonl, trial
 from sharded_lm.inputs.options import InputError, parse
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -44,10 +44,9 @@ def lines(*rows):
 
 
 def load(args, tokenizer=None):
-    records = data.read(args)
-    sets = data.datasets(args, records, tokenizer or Tokenizer())
-    data.try_odd_rows(args, records, sets)
-    return sets
+    splits = trial.load_splits(args, data.read(args), tokenizer or Tokenizer(), 256)
+    trial.try_rows(args, splits, lambda: None)
+    return [split.rows for split in splits]
 
 
 def message(args):
