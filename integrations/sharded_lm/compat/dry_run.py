@@ -14,19 +14,11 @@ from mlx_lm.tuner import trainer
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.reuse import rebound, upstream_changed, varied
 
-_SMALL_FILES = ["*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 _PRINTING = ("print_lora_run_header", "print_trainable_parameters", "save_config")
 
 
 class _Compiled(Exception):
     """Leaves the trainer with its compiled step, and the state that the step captures."""
-
-
-def folder_of(model: str) -> Path:
-    """The model's folder. From the Hub, only its small files are fetched."""
-    if not hasattr(utils, "_download"):
-        raise upstream_changed("utils has no `_download`")
-    return Path(utils._download(model, allow_patterns=_SMALL_FILES))
 
 
 def set_up(folder: Path, tensors: dict[str, mx.array], args: SimpleNamespace) -> dict[str, Any]:

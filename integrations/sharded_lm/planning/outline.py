@@ -11,7 +11,8 @@ import huggingface_hub as hub
 import mlx.core as mx
 from mlx_lm import lora, utils
 
-from sharded_lm.compat.dry_run import folder_of, set_up, tensors_from_config
+from sharded_lm.compat.dry_run import set_up, tensors_from_config
+from sharded_lm.compat.hub import NetworkError, folder_of
 from sharded_lm.compat.reuse import varied
 from sharded_lm.inputs import data
 from sharded_lm.inputs.errors import InputError
@@ -29,14 +30,21 @@ class Outline:
     """Reads `args.model`, a folder or a Hub repository, and fetches none of its weights."""
 
     def __init__(self, args: SimpleNamespace) -> None:
-        self.folder = folder_of(args.model)
+        try:
+            self.folder = folder_of(args.model)
+        except (NetworkError, hub.errors.LocalEntryNotFoundError) as error:
+            cause = " ".join(str(error.__cause__ or error).split())
+            raise InputError(
+                f"--model: cannot fetch {args.model} from the Hub ({cause}); check its name and "
+                "the network, or name the model's folder"
+            ) from None
         try:
             files = [
                 hub.parse_local_safetensors_file_metadata(path) for path in _files(self.folder)
             ]
             if not files and not Path(args.model).exists():
                 files = list(hub.get_safetensors_metadata(args.model).files_metadata.values())
-        except (hub.errors.NotASafetensorsRepoError, hub.errors.HfHubHTTPError):
+        except (hub.errors.NotASafetensorsRepoError, hub.errors.OfflineModeIsEnabled, NetworkError):
             files = []
         except (hub.errors.SafetensorsParsingError, AttributeError, TypeError) as error:
             raise InputError(
