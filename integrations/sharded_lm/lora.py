@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from sharded_lm.compat import metal
 from sharded_lm.inputs import options
 from sharded_lm.inputs.errors import InputError, error_lines
 from sharded_lm.training.job import READING, Job
@@ -29,7 +30,12 @@ def run(argv: Sequence[str] | None = None, quiet: bool = False) -> None:
     with contextlib.ExitStack() as held:
         if cluster.rank and quiet:
             _silence(held)
-        Job(args, given, findings, cluster, held).run()
+        try:
+            Job(args, given, findings, cluster, held).run()
+        except RuntimeError as error:
+            if message := metal.explained(error):
+                raise ClusterError(message) from error
+            raise
 
 
 def _silence(held: contextlib.ExitStack) -> None:
