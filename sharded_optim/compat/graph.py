@@ -14,12 +14,20 @@ import re
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 _DESC_BYTES = 368
 _HANDLE_BYTES = 16  # An `array` is one shared pointer.
+
+
+class Stream(NamedTuple):
+    number: int
+    on_gpu: bool
+
+
+_FIRST_CPU_STREAM = Stream(0, on_gpu=False)
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +46,7 @@ class Operation:
     name: str
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    stream: Stream = _FIRST_CPU_STREAM
 
 
 class Graph:
@@ -60,9 +69,9 @@ class Graph:
             seen.update(outs)
             if primitive:
                 ins = _handles(desc, self._inputs_at)
-                operation = Operation(
-                    names[primitive], [*map(self._at, ins)], [*map(self._at, outs)]
-                )
+                operation = Operation(names[primitive], stream=_stream_of(primitive))
+                operation.inputs += map(self._at, ins)
+                operation.outputs += map(self._at, outs)
                 for value in operation.outputs:
                     value.producer = operation
                 pending += ins
@@ -83,6 +92,12 @@ def _address(array: mx.array) -> int:
     # A nanobind object starts with the offset of its C++ value, after Python's own header.
     offset = ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
     return ctypes.c_uint64.from_address(id(array) + offset).value
+
+
+def _stream_of(primitive: int) -> Stream:
+    """A `Primitive` holds its stream's number and kind of device, after its virtual table."""
+    number, device = struct.unpack("ii", ctypes.string_at(primitive + 8, 8))
+    return Stream(number, on_gpu=device == 1)
 
 
 def _vector(desc: bytes, offset: int) -> bytes:
@@ -126,6 +141,7 @@ def _offsets() -> tuple[int, int, int]:
             _peek(words[shape], spans[shape]) == struct.pack("3i", *probe.shape)
             and desc[8 * size + 12] == probe.itemsize
             and _primitive_names([probe]).get(words[size + 2]) == "Concatenate"
+            and _stream_of(words[size + 2]).on_gpu == (mx.default_device().type == mx.gpu)
             and _peek(words[inputs], 8) == struct.pack("Q", _address(parts[0]))
             and last_words[inputs + 4] - last_words[inputs + 3] == 12 * _HANDLE_BYTES
             and last_words[inputs + 6] % 2**32 == 12

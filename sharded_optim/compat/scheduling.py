@@ -19,6 +19,17 @@ def walk_width() -> int:
     return int(mx.config.get("MLX_BFS_MAX_WIDTH", 20))
 
 
+def command_buffer_limits() -> tuple[int, int]:
+    """Metal commits a command buffer past so many kernels, or at so many elements of arrays."""
+    # The architecture ends in g on a base or Pro chip, s on a Max and d on an Ultra.
+    tier = str(mx.device_info().get("architecture", ""))[-1:]
+    usual = 50 if tier in ("s", "d") else 40
+    kernels = int(mx.config.get("MLX_MAX_OPS_PER_BUFFER", usual))
+    # Despite the name, MLX counts these in units of 2**20 elements, and rounds down.
+    megabytes = int(mx.config.get("MLX_MAX_MB_PER_BUFFER", usual))
+    return kernels, (megabytes + 1) * 2**20
+
+
 def depends(arrays: Sequence[mx.array], on: Sequence[mx.array]) -> list[mx.array]:
     """`arrays`, available only after `on`. No gradient flows into `on`."""
     pinned: Any = mx.depends(list(arrays), [mx.stop_gradient(a) for a in on])

@@ -8,13 +8,16 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn import Module
 
+from ..compat.scheduling import MOST_TASKS, command_buffer_limits
 from ..layout.units import walk
-from ..plan.buckets import Plan
+from ..plan.buckets import Bucket, Plan
 from .loops import Loops
 
 # MLX works on several pieces at once, so enough of them must run to fill its queue.
 _FEWEST_PIECES = 12
 _FEWEST_BLOCKS = 3
+# No block's forward pass has fewer kernels than this, each of them on an array like its input.
+_KERNELS_A_BLOCK = 16
 
 
 def _tag() -> mx.array:
@@ -63,9 +66,9 @@ class Blocks:
                 kind = (type(block), seen[0], trainable[id(block)], _structure(block))
                 kinds.setdefault(kind, []).append(block)
         for alike in kinds.values():
-            own = (bucket for bucket, found in owners.items() if id(alike[0]) in found)
-            pieces = max((len(bucket.layout.pieces) for bucket in own), default=1)
-            wanted = 0 if slow else math.ceil(_FEWEST_PIECES / pieces)
+            own = [bucket for bucket, found in owners.items() if id(alike[0]) in found]
+            (shape, _), *_ = calls[id(alike[0])][0]
+            wanted = 0 if slow else _blocks_to_fill_the_queue(own, math.prod(shape))
             skipped = len(alike) - max(_FEWEST_BLOCKS, wanted)
             if skipped <= 0:
                 continue
@@ -94,6 +97,18 @@ class Blocks:
             return out
 
         return type(base.__name__, (base,), {"__call__": call})
+
+
+def _blocks_to_fill_the_queue(buckets: list[Bucket], input_elements: int) -> int:
+    """How many blocks like this one MLX may have queued at once."""
+    pieces = max((len(bucket.layout.pieces) for bucket in buckets), default=1)
+    on_cpu = math.ceil(_FEWEST_PIECES / pieces)
+    if mx.default_device() == mx.cpu:
+        return on_cpu
+    most_kernels, most_elements = command_buffer_limits()
+    elements = sum(bucket.layout.size for bucket in buckets) + _KERNELS_A_BLOCK * input_elements
+    command_buffers = max(_KERNELS_A_BLOCK / most_kernels, elements / most_elements)
+    return max(on_cpu, math.ceil((MOST_TASKS + 1) / command_buffers) + 1)
 
 
 def _describe(value: Any) -> Any:

@@ -24,6 +24,7 @@ from ..sharding import Sharding
 from ..testing.rehearsal import rehearse
 from . import lifetimes
 from .blocks import Blocks, Sample
+from .order import ancestors
 from .paper import PaperCluster, PaperDisk
 
 # Above this, a ring's hops would swell the graph and change little.
@@ -101,10 +102,9 @@ class Estimate:
             loss, *results = run(step, batch, carried)
         outputs, rounds = _arrays([state, loss, results]), self._disk.rounds
         graph = Graph([*outputs, *(array for arrays in rounds for array in arrays)], given)
-        queue = lifetimes.CPU if mx.default_device() == mx.cpu else lifetimes.METAL
         ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
         sources = [graph.value(batch[0]), graph.value(self._disk.source)]
-        played = lifetimes.Lifetimes(ends, sources, queue, earlier)
+        played = lifetimes.Lifetimes(ends, sources, earlier)
         blocks.loops.unfold(played.buffers)
 
         whole = self.costs().held
@@ -112,7 +112,7 @@ class Estimate:
         before = whole.resting + (whole.gradients if carries else 0)
         gradients = 0 if carries else whole.gradients - traced.gradients
         last = graph.value(loss).producer
-        forward = lifetimes.ancestors(last) if last else set()
+        forward = ancestors(last) if last else set()
         saved, turn = _saved_by_skipped(blocks.samples, graph, played, played.buffers)
         # Backward frees the skipped blocks' activations as it makes their gradients.
         growth = played.growth(played.buffers)
@@ -122,7 +122,7 @@ class Estimate:
         for buffer in (buffer for buffer in played.buffers if buffer.from_source):
             if buffer.shape[-1:] == (blocks.vocabulary,):
                 kinds[1].append(buffer)
-            elif len(buffer.shape) > 3 and buffer.shape[-2:] == square:
+            elif _is_of_attention(buffer, square):
                 kinds[2].append(buffer)
             elif buffer.maker in forward:
                 kinds[0].append(buffer)
@@ -167,6 +167,13 @@ class Estimate:
         # These stay to the end, and so stand for the new weights that replace them one by one.
         state = [sharding.state, sharding.store.uncaptured()]
         return SimpleNamespace(state=state, update=lambda _, g: sharding.update(g))
+
+
+def _is_of_attention(buffer: lifetimes.Buffer, square: tuple[int, ...]) -> bool:
+    """Whether it holds scores: all of them, or a fused kernel's block of them and its sums."""
+    if buffer.is_scratch and buffer.maker:
+        return buffer.maker.name.startswith("ScaledDotProductAttention")
+    return len(buffer.shape) > 3 and buffer.shape[-2:] == square
 
 
 def _saved_by_skipped(

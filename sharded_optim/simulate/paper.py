@@ -12,6 +12,11 @@ from ..state.frozen import Frozen
 from ..state.spill import Spill, Stored
 
 
+def _as_read(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """On the CPU's stream, as a file is read."""
+    return mx.zeros(shape, dtype, stream=mx.Device(mx.cpu))
+
+
 class PaperCluster(Cluster):
     def drain(self) -> None:
         self.agreed = None
@@ -24,7 +29,7 @@ class _Frozen(Frozen):
     def adopt(self, weights: Mapping[Tensor, mx.array]) -> None: ...
 
     def read(self, weights: Sequence[Tensor]) -> list[mx.array]:
-        return [mx.zeros(weight.shape, weight.dtype) for weight in weights]
+        return [_as_read(weight.shape, weight.dtype) for weight in weights]
 
     def row_buffer(self, rows: int, width: int) -> mx.array:
         return mx.full((rows, width), self._source[:1], mx.uint8)
@@ -52,7 +57,7 @@ class _Spill(Spill):
     def finish(self) -> None: ...
 
     def get(self, stored: Stored) -> mx.array:
-        return mx.zeros(stored.shape, stored.dtype)
+        return _as_read(stored.shape, stored.dtype)
 
 
 class PaperDisk(Disk):

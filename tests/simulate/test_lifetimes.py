@@ -4,7 +4,11 @@ import mlx.core as mx
 import pytest
 
 from sharded_optim.compat import graph
+from sharded_optim.compat.scheduling import paced
 from sharded_optim.simulate import lifetimes
+from sharded_optim.simulate.order import evaluation_order
+from tests.support import cluster
+from tests.support.marks import needs_standin
 
 MB = 2**20
 
@@ -15,7 +19,7 @@ def test_graph_has_shapes_names_and_siblings_and_evaluates_nothing():
     fused = mx.compile(lambda a, b: mx.exp(a) * b)(right, left)
     (value,) = graph.Graph([fused], [x]).outputs
     assert (value.shape, value.itemsize) == ((2**19, 2**20), 2)
-    order = lifetimes.evaluation_order([value])
+    order = evaluation_order([value])
     assert [op.name[:8] for op in order] == ["Transpos", "Contiguo", "Split", "Compiled"]
     assert order[3].inputs == order[2].outputs[::-1]
 
@@ -49,7 +53,7 @@ def test_played_peak_is_the_measured_peak(name):
         out = function(x)
     # `x` is still ours, so it cannot be written over.
     found = graph.Graph([out, x], [x])
-    played = lifetimes.Lifetimes(found.outputs, [found.value(x)], lifetimes.CPU)
+    played = lifetimes.Lifetimes(found.outputs, [found.value(x)])
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     mx.eval(out)
@@ -57,12 +61,73 @@ def test_played_peak_is_the_measured_peak(name):
     assert round(max(0, mx.get_peak_memory() - before) / MB) == megabytes
 
 
-# Metal ends a task at 50 Mi elements, not bytes, which is two of these products.
-@pytest.mark.parametrize(("queue", "most"), [(lifetimes.CPU, 56), (lifetimes.METAL, 23)])
-def test_the_queue_bounds_what_is_allocated_ahead(queue, most):
-    x = out = mx.zeros((4096, 4096))
-    for _ in range(200):
-        out = out @ x
-    found = graph.Graph([out], [x])
-    played = lifetimes.Lifetimes(found.outputs, [found.value(x)], queue)
-    assert max(played.growth(played.buffers)) / x.nbytes == pytest.approx(most, abs=1)
+def played_peak(outputs, given):
+    found = graph.Graph([*outputs, *given], given)
+    played = lifetimes.Lifetimes(found.outputs, [])
+    return max(played.growth(played.buffers))
+
+
+def test_the_cpus_queue_bounds_what_is_allocated_ahead():
+    with mx.stream(mx.cpu):
+        x = out = mx.zeros((4096, 4096))
+        for _ in range(200):
+            out = out @ x
+    # Eleven tasks of ten dispatches, and a product takes two.
+    assert played_peak([out], [x]) / x.nbytes == pytest.approx(56, abs=1)
+
+
+def products(x, count, pace=lambda array: array):
+    out = x
+    for _ in range(count):
+        out = pace(out @ x)
+    return [out]
+
+
+def attention_gradients(*given):
+    def attend(*arrays):
+        q, k, v = (array.swapaxes(1, 2) for array in arrays)
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.1, mask="causal")
+        return out.swapaxes(1, 2).reshape(-1).square().sum()
+
+    return mx.grad(attend, (0, 1, 2))(*given)
+
+
+def norm_gradients(x, weight):
+    return mx.grad(lambda *a: mx.fast.rms_norm(mx.sin(a[0]), a[1], 1e-5).square().sum(), (0, 1))(
+        x, weight
+    )
+
+
+# The function, and the shapes of its bfloat16 inputs.
+ON_METAL = {
+    "a queue that kernels fill": (lambda x: products(x, 600), [(512, 512)]),
+    "a queue that elements fill": (lambda x: products(x, 150), [(2048, 2048)]),
+    "a paced queue": (lambda x: products(x, 10, paced), [(512, 512)]),
+    "attention": (attention_gradients, [(2, 1500, 8, 64), (2, 1500, 2, 64), (2, 1500, 2, 64)]),
+    "a norm": (norm_gradients, [(2048, 1024), (1024,)]),
+}
+
+
+def played_and_measured():
+    peaks = {}
+    for name, (function, shapes) in ON_METAL.items():
+        given = [mx.zeros(shape, mx.bfloat16) for shape in shapes]
+        mx.eval(given)
+        mx.synchronize()
+        outputs = function(*given)
+        played, before = played_peak(outputs, given), mx.get_active_memory()
+        mx.reset_peak_memory()
+        mx.eval(outputs)
+        peaks[name] = played, mx.get_peak_memory() - before
+    return peaks
+
+
+@needs_standin
+@pytest.mark.parametrize("architecture", ["applegpu_g15g", "applegpu_g15s"])
+def test_played_peaks_are_those_of_the_standin(architecture, tmp_path):
+    # Large kernels are skipped, and each command buffer takes longer than the host does to fill it.
+    env = {"MLX_STANDIN_SKIP_ABOVE": "1000", "MLX_STANDIN_DELAY": "0.05"}
+    env["MLX_METAL_GPU_ARCH"] = architecture
+    (peaks,) = cluster.launch(1, played_and_measured, tmp_path, env=env)
+    for name, (played, measured) in peaks.items():
+        assert played == pytest.approx(measured, rel=0.02), name

@@ -1,0 +1,48 @@
+"""The order in which MLX queues a graph's operations."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from ..compat.graph import Operation, Value
+from ..compat.scheduling import walk_width
+
+
+def evaluation_order(
+    outputs: Sequence[Value], evaluated: set[Operation] | None = None
+) -> list[Operation]:
+    """MLX's order: the reverse of a breadth-first walk from the outputs, of limited width.
+
+    It leaves out what is in `evaluated`, and adds the rest to that set.
+    """
+    root, width, skip = Operation("", list(outputs)), walk_width(), evaluated or set()
+    waiting = Counter(v.producer for op in ancestors(root, skip) for v in op.inputs if v.producer)
+    tape, done = [root], 0
+    deferred: list[tuple[Operation, int]] = []
+    while done < len(tape) or deferred:
+        if done < len(tape):
+            operation, start, done = tape[done], 0, done + 1
+        else:
+            operation, start = deferred.pop()
+        for index in range(start, len(operation.inputs)):
+            if (producer := operation.inputs[index].producer) is None or producer in skip:
+                continue
+            if len(tape) - done >= width:
+                deferred.append((operation, index))
+                break
+            waiting[producer] -= 1
+            if not waiting[producer]:
+                tape.append(producer)
+    if evaluated is not None:
+        evaluated.update(tape[1:])
+    return tape[:0:-1]
+
+
+def ancestors(operation: Operation, skip: Container[Operation] = ()) -> set[Operation]:
+    """`operation`, and all that must run before it."""
+    found, pending = {operation}, [operation]
+    while pending:
+        for value in pending.pop().inputs:
+            if value.producer and value.producer not in found and value.producer not in skip:
+                found.add(value.producer)
+                pending.append(value.producer)
+    return found
