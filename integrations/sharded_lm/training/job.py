@@ -16,6 +16,7 @@ from mlx_lm.utils import load
 
 from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
+from sharded_lm.compat.hub import NetworkError
 from sharded_lm.compat.reuse import rebound
 from sharded_lm.compat.vocabulary import vocabulary_size
 from sharded_lm.head.loss import loss
@@ -130,7 +131,7 @@ class Job:
     def _load(self, *args: Any, **kwargs: Any) -> Any:
         try:
             loaded = load(*args, **kwargs | {"lazy": self.args.zero_stage != 0})
-        except (RuntimeError, ValueError, OSError) as error:
+        except (RuntimeError, ValueError, OSError, NetworkError) as error:
             raise InputError(f"cannot load the model {self.args.model}: {error}") from error
         self.vocabulary = vocabulary_size(loaded[0])
         return loaded
