@@ -55,9 +55,11 @@ class Output:
                 check_writable(self.checkpoints)
             files.check_not_folder(self.weights)
             for file in [files.partial_of(self.weights), *self.folder.glob(_PARTIAL_WEIGHTS)]:
-                file.unlink(missing_ok=True)
+                with files.tidying(file):
+                    file.unlink(missing_ok=True)
             for folder in self.checkpoints.glob(".[0-9]*.partial"):
-                shutil.rmtree(folder)
+                with files.tidying(folder):
+                    files.remove_folder(folder)
             if lack := self._lack(saves=1):
                 raise OSError(errno.ENOSPC, f"a save takes {lack}")
 
@@ -153,8 +155,11 @@ class Output:
         with self.cluster.together("removing old checkpoints"), files.writing(self.checkpoints):
             for old in self._saved()[: -self.keep] if self.cluster.rank == 0 else ():
                 # Renamed first, so that no half-removed checkpoint is ever in sight.
-                files.publish(old, files.partial_of(old))
-                shutil.rmtree(files.partial_of(old))
+                hidden = files.partial_of(old)
+                with files.tidying(old):
+                    files.publish(old, hidden)
+                with files.tidying(hidden):
+                    files.remove_folder(hidden)
         display.say("save", f"checkpoints/{folder.name}")
 
     def _loss_to_beat(self, digest: str | None) -> float:

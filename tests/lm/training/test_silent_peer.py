@@ -73,7 +73,7 @@ def test_a_run_that_is_always_slow_is_left_to_reach_its_update():
     dog.wait(100)
     dog.wait(150, sigterm_after=10)
     dog.wait(200)
-    with pytest.raises(GaveUp, match="has waited 600 s .* raise `timeout`"):
+    with pytest.raises(GaveUp, match=r"has waited 600 s .* raise `timeout`"):
         dog.wait(601)
 
 
