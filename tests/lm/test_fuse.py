@@ -1,7 +1,11 @@
 """The command `sharded_lm.fuse`."""
 
+import itertools
 import json
+import re
+import shutil
 import sys
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -13,9 +17,10 @@ from mlx_lm import utils
 
 from sharded_lm import fuse
 from sharded_lm.training.folder import write_adapter_config
+from sharded_optim.integration import files
 from tests.support import cluster, models
 from tests.support.checkpoints import raw
-from tests.support.tiny_model import write_model
+from tests.support.tiny_model import CONFIG, write_model
 
 QUANTIZED = {"quantization": {"group_size": 32, "bits": 4}}
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 3, "num_experts_per_tok": 2}
@@ -65,13 +70,150 @@ def test_every_file_is_stocks(kind, config, more, file_bytes, tmp_path, monkeypa
     assert (len(set(index["weight_map"].values())) > 1) == (file_bytes < 2**30)
 
 
-def test_a_folder_with_another_models_files_or_no_adapters_is_refused(tmp_path):
-    argv = [*prepare(tmp_path), "--save-path", str(tmp_path)]
-    with pytest.raises(SystemExit, match=r"holds no adapter_config\.json"):
-        fuse.main([*argv, "--adapter-path", str(tmp_path)])
-    (tmp_path / "model-00001-of-00002.safetensors").touch()
-    with pytest.raises(SystemExit, match="of another model"):
+def everything_in(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def assert_refused(argv, message, folder):
+    before = everything_in(folder)
+    with pytest.raises(SystemExit, match=message) as refusal:
         fuse.main(argv)
+    assert "\n" not in str(refusal.value)
+    assert everything_in(folder) == before
+
+
+def logits(folder, **keywords):
+    return mlx_lm.load(str(folder), **keywords)[0](mx.array([[5, 6, 7, 8]]))
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:-10])
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("run/adapter_config.json", Path.unlink, "holds no adapter_config"),
+        ("run/adapter_config.json", cut, "does not describe adapters"),
+        ("run/adapters.safetensors", Path.unlink, "wait for its run to save"),
+        ("run/adapters.safetensors", cut, "cannot read"),
+        ("base/model.safetensors", cut, "cannot load the model"),
+        ("base/tokenizer.json", cut, "cannot load the model"),
+        ("base/config.json", lambda path: path.write_text("{}"), "cannot load the model"),
+        ("out", Path.touch, "is not a folder"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(file, damage, message, tmp_path):
+    argv = [*prepare(tmp_path), "--save-path", str(tmp_path / "out/fused")]
+    damage(tmp_path / file)
+    assert_refused(argv, message, tmp_path)
+
+
+def test_a_gguf_export_that_fails_changes_nothing(tmp_path):
+    argv = [*prepare(tmp_path, **QUANTIZED, model_type="qwen2"), "--export-gguf"]
+    argv += ["--save-path", str(tmp_path / "base")]
+    assert_refused(argv, "add --dequantize", tmp_path)
+    assert_refused([*argv, "--dequantize", "--gguf-path", "no/x.gguf"], "no folder", tmp_path)
+    assert_refused([*argv, "--dequantize"], "not supported for GGUF", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["x.gguf", "../x.gguf"])
+def test_a_gguf_file_is_stocks_and_in_its_place(name, tmp_path, monkeypatch):
+    argv = [*prepare(tmp_path), "--export-gguf", "--gguf-path", name, "--save-path"]
+    for side in ("ours", "stock"):
+        (tmp_path / side).mkdir()
+    fuse.main([*argv, str(tmp_path / "ours/fused")])
+    monkeypatch.setattr(sys, "argv", ["fuse", *argv, str(tmp_path / "stock/fused")])
+    stock.main()
+    got, want = (mx.load(str(tmp_path / side / "fused" / name)) for side in ("ours", "stock"))
+    assert got.keys() == want.keys()
+    assert all(mx.array_equal(got[key], want[key]) for key in want)
+
+
+def test_another_model_or_the_users_own_files_are_not_overwritten(tmp_path):
+    argv = [*prepare(tmp_path), "--save-path", str(tmp_path / "other")]
+    # The same config, names and norms: only the matrices tell it from an earlier fuse.
+    file = write_model(tmp_path / "other") / "model.safetensors"
+    weights = {name: w * w.ndim for name, w in mx.load(str(file)).items()}
+    mx.eval(weights)
+    mx.save_safetensors(str(file), weights)
+    assert_refused(argv, "of another model", tmp_path)
+    cut(file)
+    assert_refused(argv, "of another model", tmp_path)
+    file.unlink()
+    assert_refused(argv, "would be overwritten", tmp_path)
+
+
+def test_an_earlier_fuse_of_the_same_base_is_replaced_with_all_its_files(tmp_path):
+    argv = [*prepare(tmp_path, **QUANTIZED), "--save-path", str(tmp_path / "out")]
+    for flags in ([], ["--dequantize"], []):
+        fuse.main([*argv, *flags])
+        fuse.main([*argv, *flags, "--save-path", str(tmp_path / "new")])
+        assert contents(tmp_path / "out") == contents(tmp_path / "new")
+        shutil.rmtree(tmp_path / "new")
+        (tmp_path / "out/model.safetensors").rename(tmp_path / "out/model-1-of-1.safetensors")
+
+
+def test_fusing_in_place_is_whole_or_nothing_wherever_it_is_interrupted(tmp_path, monkeypatch):
+    base = tmp_path / "base"
+    argv = [*prepare(tmp_path), "--save-path", str(base)]
+    (base / "generation_config.json").write_text('{"eos_token_id": 0}')
+    want, before = logits(base, adapter_path=tmp_path / "run"), everything_in(tmp_path)
+    mx.eval(want)
+    publish, moves_left = files.publish, 0
+
+    def interrupted(source, target):
+        nonlocal moves_left
+        publish(source, target)
+        moves_left -= 1
+        if moves_left == 0:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(files, "publish", interrupted)
+    for moves in itertools.count(1):
+        moves_left = moves
+        try:
+            fuse.main(argv)
+            break
+        except SystemExit:
+            assert everything_in(tmp_path) == before
+    assert moves > 10
+    assert mx.allclose(logits(base), want, atol=1e-4)
+    assert not list(base.glob("fuse-*"))
+
+
+@pytest.mark.parametrize(("strength", "warned"), [(0.01, True), (10, False)])
+def test_the_share_that_survives_quantizing_is_told(strength, warned, tmp_path, capsys):
+    argv = [*prepare(tmp_path, **QUANTIZED), "--save-path"]
+    file = str(tmp_path / "run/adapters.safetensors")
+    adapters = {n: w * strength if n.endswith("_b") else w for n, w in mx.load(file).items()}
+    mx.eval(adapters)
+    mx.save_safetensors(file, adapters)
+    fuse.main([*argv, str(tmp_path / "exact"), "--dequantize"])
+    assert "warning" not in capsys.readouterr().err
+    fuse.main([*argv, str(tmp_path / "rounded")])
+    told = re.search(r"About (\d+)% .* --dequantize", capsys.readouterr().err)
+
+    def all_weights(name):
+        model = utils.dequantize_model(mlx_lm.load(str(tmp_path / name))[0])
+        return mx.concatenate([w.flatten() for _, w in sorted(tree_flatten(model.parameters()))])
+
+    true, stored = (all_weights(name) - all_weights("base") for name in ("exact", "rounded"))
+    percent = 100 * (true @ stored / (true @ true)).item()
+    assert bool(told) == warned == (percent < 90)
+    if told:
+        assert int(told[1]) == pytest.approx(max(percent, 0), abs=0.51)
+
+
+def test_dropped_vision_weights_are_told_of_and_never_destroyed(tmp_path, capsys):
+    argv = [*prepare(tmp_path, model_type="mistral3", text_config=CONFIG), "--save-path"]
+    fuse.main([*argv, str(tmp_path / "text")])
+    assert "vision" not in capsys.readouterr().err
+    tower = {"vision_tower.patch.weight": mx.ones((8, 8))}
+    mx.save_safetensors(str(tmp_path / "base/model-tower.safetensors"), tower)
+    fuse.main([*argv, str(tmp_path / "out")])
+    assert "drops the vision weights" in capsys.readouterr().err
+    assert_refused([*argv, str(tmp_path / "base")], "would destroy them", tmp_path)
 
 
 def growth(argv, ours):

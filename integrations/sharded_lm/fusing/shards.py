@@ -1,0 +1,48 @@
+"""A model's weights files, written and read one tensor at a time."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+
+from sharded_optim.integration import files, write_lazy
+
+INDEX = "model.safetensors.index.json"
+
+
+def weights_files(folder: Path) -> list[Path]:
+    """Those that mlx-lm loads."""
+    return sorted(folder.glob("model*.safetensors"))
+
+
+def stored_weights(folder: Path) -> dict[str, mx.array]:
+    """Lazily, and under the names that they have in the files."""
+    weights: dict[str, mx.array] = {}
+    for file in weights_files(folder):
+        arrays: Any = mx.load(str(file))
+        weights |= arrays
+    return weights
+
+
+def save_model(folder: Path, model: Module, **_: Any) -> None:
+    """The files of `mlx_lm.utils.save_model`. The model is left with lazy reads of them."""
+    shards = utils.make_shards(dict(tree_flatten(model.parameters())))
+    count = len(shards)
+    if count == 1:
+        names = ["model.safetensors"]
+    else:
+        names = [f"model-{n:05d}-of-{count:05d}.safetensors" for n in range(1, count + 1)]
+    sizes = {"total_size": sum(array.nbytes for shard in shards for array in shard.values())}
+    sizes["total_parameters"] = utils.get_total_parameters(model)
+    places = {key: name for name, shard in zip(names, shards) for key in shard}
+    # Or the model would keep each tensor after it has been written.
+    model.apply(lambda _: mx.array([]))
+    for name, shard in zip(names, shards):
+        write_lazy(folder / name, shard)
+        model.load_weights(str(folder / name), strict=False)
+    index = {"metadata": sizes, "weight_map": dict(sorted(places.items()))}
+    files.write_text(folder / INDEX, json.dumps(index, indent=4))
