@@ -15,6 +15,7 @@ from .checkpoint.tensorfile import write_lazy
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.attention import fused_attention_fails, unfused_attention
 from .compat.library import drops_out, schedules
+from .compat.loads import finish_loads
 from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
 from .distributed.cluster import Cluster
@@ -51,6 +52,7 @@ __all__ = [
     "die_soon",
     "drop_buffer",
     "files",
+    "finish_loads",
     "fused_attention_fails",
     "link_rate",
     "locked",
@@ -118,6 +120,10 @@ class Handle:
 
     def before_next_step(self, callback: Callable[[], None]) -> None:
         self._sharding.sync.before_next.append(callback)
+
+    def after_each_forward(self, callback: Callable[[Any], None]) -> None:
+        """At stages 2 and 3, `callback` gets the result of each call that takes no gradients."""
+        self._sharding.sync.after_forward = callback
 
     def filter_parameters(self, function: Callable[[Any], Any]) -> None:
         """Pass each result of `model.trainable_parameters()` through `function`."""

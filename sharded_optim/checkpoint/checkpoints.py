@@ -217,11 +217,11 @@ class Checkpoints:
             with self.cluster.together(_LOADING):
                 if self.cluster.rank == 0:
                     flat = _read_piece(path, piece, starts, dtype.size)
-            flat, rank = (
-                self.comm.broadcast(flat).view(dtype),
-                self.comm.rank % layout.partition.ranks,
-            )
-            mx.eval(flat := mx.contiguous(layout.partition.shard(flat, rank)))
+            flat = self.comm.broadcast(flat)
+            mx.eval(flat)  # By itself, or the GPU that cuts out the shard would wait for the link.
+            rank = self.comm.rank % layout.partition.ranks
+            flat = mx.contiguous(layout.partition.shard(flat.view(dtype), rank))
+            mx.eval(flat)
             yield flat
 
 

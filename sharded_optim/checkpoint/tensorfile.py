@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import mlx.core as mx
 
 from ..compat.arrays import raw_bytes
+from ..compat.loads import finish_loads
 from ..distributed.cluster import Cluster
 from ..layout.partition import Partition
 from ..layout.pieces import Layout, Tensor, dtype_name
@@ -130,6 +131,7 @@ def _gathered(cluster: Cluster, entries: Sequence[Entry]) -> Iterator[list[mx.ar
             if current != (entry.layout, index):
                 yield chunks
                 current, flat = (entry.layout, index), entry.read(index)
+                finish_loads([flat])
                 if entry.layout.partition.ranks > 1:
                     flat = comm.gather(flat, entry.name, entry.dtype)
                 comm.chain.evaluate(flat)

@@ -4,6 +4,7 @@ MLX has no call for this: `export_function` refuses custom gradients, and `expor
 no shapes. So this reads the `ArrayDesc` of `mlx/array.h`, and finds its fields on a known graph.
 """
 
+import copy
 import ctypes
 import functools
 import io
@@ -17,6 +18,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+
+from .arrays import node_pointer
 
 _DESC_BYTES = 368
 _HANDLE_BYTES = 16  # An `array` is one shared pointer.
@@ -86,6 +89,38 @@ class Graph:
             shape = tuple(memoryview(_vector(desc, self._shape_at)).cast("i"))
             self._values[address] = Value(shape, desc[self._size_at + 12])
         return self._values[address]
+
+
+def sources_of(outputs: Sequence[mx.array], name: str) -> list[mx.array]:
+    """The unevaluated arrays behind `outputs` that the operation `name` makes from no inputs."""
+    _, size_at, inputs_at = _offsets()
+    names = _primitive_names(outputs)
+    pending = [bytes(node_pointer(array)) for array in outputs]
+    seen, found = set[bytes](), []
+    while pending:
+        handle = pending.pop()
+        if handle in seen:
+            continue
+        seen.add(handle)
+        desc = ctypes.string_at(struct.unpack_from("Q", handle)[0], _DESC_BYTES)
+        (primitive,) = struct.unpack_from("Q", desc, size_at + 16)
+        inputs = _vector(desc, inputs_at)
+        if not inputs and names.get(primitive) == name:
+            found.append(_array_of(handle))
+        pending += (inputs[at : at + _HANDLE_BYTES] for at in range(0, len(inputs), _HANDLE_BYTES))
+    return found
+
+
+def _array_of(handle: bytes) -> mx.array:
+    """A Python array for a C++ one. A blank array is lent the node while MLX makes a true copy."""
+    blank = mx.array(0)
+    pointer = node_pointer(blank)
+    own = bytes(pointer)
+    try:
+        ctypes.memmove(pointer, handle, _HANDLE_BYTES)
+        return copy.copy(blank)
+    finally:
+        ctypes.memmove(pointer, own, _HANDLE_BYTES)
 
 
 def _address(array: mx.array) -> int:

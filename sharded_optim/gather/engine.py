@@ -136,6 +136,8 @@ class Engine:
         if outermost and self.backward is None:
             self._release()
             self._leave()
+            if module is self.model and not tracing():
+                self.sync.after_forward(out)
         return out
 
     def read(self, param: Param) -> mx.array:

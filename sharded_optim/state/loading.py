@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ..compat.arrays import raw_bytes
+from ..compat.loads import finish_loads, once_read
 from ..errors import warn
 from ..layout.pieces import Tensor
 from ..plan.buckets import MASTER, Bucket
@@ -44,7 +45,8 @@ def restore(store: Store, for_good: bool) -> None:
         if bucket.kept:
             store.keep(bucket, {})
         if bucket.streamed:  # Lazily, as the model may not fit.
-            wholes = dict(zip(bucket.params, store.frozen.read(bucket.params)))
+            reads = (once_read(r, store.comm.stream) for r in store.frozen.read(bucket.params))
+            wholes = dict(zip(bucket.params, reads))
         bucket.put(wholes or fetch(store, bucket))
         if for_good:
             store.clear(bucket, MASTER)
@@ -66,7 +68,7 @@ def fetch(store: Store, bucket: Bucket) -> dict[Tensor, mx.array]:
 
 def _adopt_rank_zero(store: Store, bucket: Bucket) -> list[str]:
     with store.cluster.together("loading the weights"):
-        # By themselves, or a GPU that was to cast them would be kept waiting for the disk.
+        finish_loads(list(bucket.weights().values()))
         mx.eval(list(bucket.weights().values()))
         for param in bucket.params:
             param.write(param.read().astype(param.dtype))

@@ -11,6 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..compat.loads import once_read
 from ..compat.scheduling import depends
 from ..distributed.cluster import Cluster
 from ..layout.encodings import NEAREST, Dither, Encoding
@@ -71,6 +72,8 @@ class Store:
     def read(self, bucket: Bucket, kind: Kind, piece: int) -> mx.array:
         """A master includes any change that was made to real weights in the model."""
         codes = self._get(bucket, kind, piece) if self.holds(bucket, kind) else []
+        if bucket.on_disk:
+            codes = [once_read(code, self.comm.stream) for code in codes]
         if kind != MASTER or (bucket.proxied and not self.whole):
             return self._encoding(bucket, kind).decode(codes)
         current = bucket.layout.pieces[piece].pack(bucket.weights(), bucket.dtype, self.comm.rank)

@@ -34,6 +34,8 @@ class StepSync:
         self.before_next: list[Callable[[], None]] = []
         # Called after each compiled step. It may raise, and all ranks then do.
         self.after_call: Callable[[], None] = lambda: None
+        # Called with the result of each call of the model that is outside any transform.
+        self.after_forward: Callable[[Any], None] = lambda _: None
         # `version` changes whenever the optimizer's state may have.
         self._count = self.refused = self.version = 0
         self._key = random_key()  # As it was when the latest trace began.

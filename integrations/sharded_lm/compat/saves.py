@@ -18,6 +18,7 @@ import mlx.core as mx
 from mlx.utils import tree_map_with_path
 
 from sharded_lm.compat.unknown_trainers import HOW_TO_SAVE, asks_when_to_save, judge_unknown
+from sharded_lm.compat.validation import keep_in_step
 from sharded_optim import ShardedOptimizer
 from sharded_optim.integration import Handle, drop_buffer, warn
 
@@ -137,6 +138,7 @@ def attach(optimizer: ShardedOptimizer, frame: FrameType) -> None:
         _refuse_options(name, args)
     # The trainer starts with no gradients, whatever an earlier one left half accumulated.
     optimizer.discard_gradients()
+    keep_in_step(handle)
     if getattr(args, "grad_checkpoint", False) and not handle.cluster.rank and handle.has_dropout():
         warn(
             "grad_checkpoint draws a new dropout mask in backward, so the gradients do not match "

@@ -18,6 +18,7 @@ from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.hub import NetworkError
 from sharded_lm.compat.reuse import rebound
+from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting
 from sharded_lm.compat.vocabulary import vocabulary_size
 from sharded_lm.head.loss import loss
 from sharded_lm.inputs import checks, data, options, trial
@@ -204,9 +205,9 @@ class Job:
             args.batch_size, cluster.size, args.row_shares
         )
         weighing = Weighing(loss, trainer.iterate_batches, cluster.rank, rows)
-        value: float = trainer.evaluate(
-            **keywords, loss=weighing.loss, iterate_batches=weighing.evaluation
-        )
+        batches = ending_in_a_meeting(weighing.evaluation, keywords["num_batches"], cluster)
+        keywords["num_batches"] = ALL_BATCHES
+        value: float = trainer.evaluate(**keywords, loss=weighing.loss, iterate_batches=batches)
         if self.training:
             self.training.metrics.finish(test_loss=value)
         return value

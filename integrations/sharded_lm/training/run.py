@@ -13,6 +13,7 @@ from sharded_lm.compat.adapters import adapters_of, merged
 from sharded_lm.compat.console import stock_display_off
 from sharded_lm.compat.datasets import digest_of
 from sharded_lm.compat.saves import Period
+from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting
 from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.training import display
 from sharded_lm.training.batches import Weighing
@@ -138,6 +139,10 @@ class Run:
         args.steps_per_eval = self._continued(args.steps_per_eval)
         args.steps_per_report = self._continued(args.steps_per_report)
         args.steps_per_save = Period(args.steps_per_save, self._after_step)
+        validation_batches = ending_in_a_meeting(
+            weighing.evaluation, args.val_batches, self.cluster
+        )
+        args.val_batches = ALL_BATCHES
 
         def training_batches(**options: Any) -> Iterator[Any]:
             rows = options["dataset"]
@@ -149,7 +154,7 @@ class Run:
             raise _Finished
 
         def batches(**options: Any) -> Iterator[Any]:
-            return (training_batches if options.get("loop") else weighing.evaluation)(**options)
+            return (training_batches if options.get("loop") else validation_batches)(**options)
 
         ours: dict[str, Any] = {"args": args, "iterate_batches": batches, "loss": weighing.loss}
         ours["training_callback"] = self.reports

@@ -1,0 +1,53 @@
+"""Bringing the ranks together on the host before mlx-lm's `evaluate` sums their losses.
+
+It sums them on the CPU and divides on the GPU, all in one evaluation. So the GPU of the first rank
+to finish its batches waits for the last, and Metal kills a GPU that waits five seconds.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import mlx.core as mx
+
+from sharded_optim.integration import Cluster, Handle
+
+# As `evaluate`'s number of batches: it draws until there are no more.
+ALL_BATCHES = -1
+_EVALUATE = ("mlx_lm.tuner.trainer", "evaluate")
+
+
+def ending_in_a_meeting(
+    iterate_batches: Callable[..., Iterator[Any]], count: int, cluster: Cluster
+) -> Callable[..., Iterator[Any]]:
+    """`count` batches, for an `evaluate` that is told ALL_BATCHES and so asks for one more."""
+
+    def batches(**options: Any) -> Iterator[Any]:
+        limit = None if count == ALL_BATCHES else max(0, count)
+        yield from islice(iterate_batches(**options), limit)
+        cluster.meet("the end of validation")
+
+    return batches
+
+
+def keep_in_step(handle: Handle) -> None:
+    """For a bare trainer, whose batches are not ours: meet after each call that validates."""
+    cluster = handle.cluster
+    if cluster.size > 1 and cluster.comm.overlaps:
+        handle.after_each_forward(partial(_meet_if_validating, cluster))
+
+
+def _meet_if_validating(cluster: Cluster, result: Any) -> None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        # By name, because every ShardedOptimizer imports this, and mlx-lm takes seconds to import.
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _EVALUATE:
+            # Only mlx-lm's own batches are sure to be as many on every rank.
+            if frame.f_locals.get("iterate_batches") is frame.f_globals["iterate_batches"]:
+                cluster.drain()
+                with cluster.reading():
+                    mx.eval(result)
+                cluster.meet("a validation batch")
+            return
