@@ -1,22 +1,24 @@
 """What a release has documented keeps working. Add to these lists, and never take from them.
 
-`checkpoint/test_format.py` holds the same promise for what a release has stored.
+`checkpoint/test_format.py` and `checkpoint/test_releases.py` hold that promise for stored files.
 """
 
 import importlib.metadata
 import inspect
+import json
 import pkgutil
 import runpy
 import sys
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 import pytest
 
-from sharded_lm import plan
+from sharded_lm import lora, plan
 from sharded_lm.inputs.options import parse
-from sharded_optim import ShardedOptimizer
+from sharded_optim import ShardedOptimizer, shard
 from tests.support.models import Net
 
 # Each function's parameters, in order.
@@ -33,7 +35,9 @@ FUNCTIONS = {
     "sharded_optim.testing:run_ranks": "n fn backend timeout",
     "sharded_optim.testing:rehearse": "ranks",
     "sharded_lm:train": "model optimizer train_dataset val_dataset args loss iterate_batches "
-    "training_callback resume keep_checkpoints",
+    "training_callback resume keep_checkpoints keep_best row_shares",
+    "sharded_lm:loss": "model batch lengths",
+    "sharded_optim:shard": "model group",
 }
 # Flag, YAML key, a value as written, and as read.
 OPTIONS = [
@@ -47,7 +51,31 @@ OPTIONS = [
     ("--memory-budget", "memory_budget", "24GiB", 24 * 2**30),
     ("--timeout", "timeout", "30", 30.0),
     ("--units", "units", "a.*,b", ["a.*", "b"]),
+    ("--lean-state", "lean_state", None, True),
+    ("--offload", "offload", "frozen", "frozen"),
+    ("--offload", "offload", "all", "all"),
+    ("--offload-dir", "offload_dir", "scratch", "scratch"),
+    ("--shares", "shares", "1:3", [1, 3]),
+    ("--shares", "shares", "16GB,64GB", [16e9, 64e9]),
+    ("--trainable", "trainable", "lm_head", ["lm_head"]),
+    ("--row-shares", "row_shares", "3,1", [3, 1]),
+    ("--epochs", "epochs", "1.5", 1.5),
+    ("--keep-best", "keep_best", None, True),
 ]
+# The keys of the plan's JSON, by their place in it.
+PLAN = {
+    (): "model ranks memory_bytes micro_batch tokens notes memory_by_rank stages advice "
+    "longest_row disk",
+    ("stages",): "0 2 3",
+    ("stages", "3"): "weights_bytes masters_bytes optimizer_state_bytes gradients_bytes "
+    "gathered_bytes activations_bytes logits_bytes attention_bytes peak_bytes fits bytes_sent "
+    "seconds",
+    ("advice",): "zero_stage ranks grad_checkpoint batch_size grad_accumulation_steps master_dtype "
+    "lean_state offload shares peak_bytes bytes_sent kept_units peak_by_rank memory_by_rank "
+    "stock_peak_bytes iters_factor",
+    ("disk",): "space_bytes read_bytes written_bytes updates run_written_bytes read_rate "
+    "write_rate seconds",
+}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -55,7 +83,8 @@ def test_function_keeps_its_parameters(name):
     parameters = list(inspect.signature(pkgutil.resolve_name(name)).parameters.values())
     released = FUNCTIONS[name].split()
     assert [parameter.name for parameter in parameters[: len(released)]] == released
-    assert all(later.default is not later.empty for later in parameters[len(released) :])
+    for later in parameters[len(released) :]:
+        assert later.default is not later.empty or later.kind is later.VAR_KEYWORD
 
 
 def test_errors_keep_their_bases():
@@ -74,6 +103,31 @@ def test_the_optimizer_keeps_its_keywords_and_members():
         ShardedOptimizer(optim.SGD(0.5), Net(), stages=2)
 
 
+def test_the_optimizer_and_shard_keep_the_second_releases_keywords(tmp_path):
+    both = {"offload": "frozen", "offload_dir": tmp_path, "shares": [1]}
+    model = Net()
+    model.blocks[0].freeze()
+    made = ShardedOptimizer(optim.AdamW(0.5, weight_decay=0.25), model, lean_state=True, **both)
+    assert (made.stage, made.weight_decay) == (3, 0.25)
+    both |= {"group": mx.distributed.init(), "units": ["blocks.*"], "compute_dtype": mx.bfloat16}
+    model = Net()
+    assert shard(model, memory_budget=1e9, timeout=30, **both) is model
+
+
+def test_the_plan_keeps_its_keys(capsys, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent / "fixtures/releases/inputs")
+    flags = "-c lora.yaml --json --offload frozen --memory 1GB --ranks 1 --num-layers 1"
+    plan.main(flags.split())
+    printed = json.loads(capsys.readouterr().out)
+    for place, keys in PLAN.items():
+        part = printed
+        for key in place:
+            part = part[key]
+        assert set(keys.split()) <= part.keys(), place
+    links = printed["stages"]["3"]["seconds"]
+    assert {"1 Gbit Ethernet", "10 Gbit Ethernet", "Thunderbolt"} <= links.keys()
+
+
 @pytest.mark.parametrize(("flag", "key", "written", "read"), OPTIONS)
 @pytest.mark.parametrize("reader", [parse, plan.parse])
 def test_option_keeps_its_flag_and_key(reader, flag, key, written, read, tmp_path):
@@ -88,7 +142,11 @@ def test_option_keeps_its_flag_and_key(reader, flag, key, written, read, tmp_pat
     [
         ("sharded_lm.lora", ["--config"]),
         ("sharded_lm.plan", ["--ranks", "--memory", "--json"]),
-        ("sharded_optim.doctor", ["--timeout"]),
+        ("sharded_optim.doctor", ["--timeout", "--offload-dir", "--benchmark"]),
+        (
+            "sharded_lm.fuse",
+            ["--model", "--adapter-path", "--save-path", "--dequantize", "--export-gguf"],
+        ),
     ],
 )
 def test_command_runs_as_a_script_and_as_a_module(command, flags, capsys, monkeypatch):
@@ -104,3 +162,12 @@ def test_the_keywords_show_in_the_signature_and_take_any_string_type():
     parameters = inspect.signature(ShardedOptimizer).parameters
     assert (parameters["stage"].default, parameters["timeout"].default) == (3, 600)
     assert ShardedOptimizer(optim.SGD(0.5), Net(), stage=np.str_("auto")).stage == 1
+
+
+def test_the_variable_for_tracebacks_keeps_its_name(monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")  # The command sets it for good.
+    with pytest.raises(SystemExit, match="1"):
+        lora.main(["--iters", "many"])
+    monkeypatch.setenv("SHARDED_OPTIM_TRACEBACK", "1")
+    with pytest.raises(ValueError, match="many"):
+        lora.main(["--iters", "many"])
