@@ -43,6 +43,8 @@ class Cluster:
         self._failed_read: OSError | None = None
         # Why no collective may be run any more.
         self._broken: str | None = None
+        # The message for the first rank that was found to be gone.
+        self.loss: str | None = None
 
     def meet(
         self,
@@ -88,7 +90,7 @@ class Cluster:
         """Run the collectives agreed at the last meeting: another rank may be inside them."""
         agreed, self.agreed = self.agreed, None
         if agreed is not None:
-            with self._named_loss(), self.reading():
+            with self.naming_loss(), self.reading():
                 self.spill()
                 mx.eval(agreed)
 
@@ -165,7 +167,7 @@ class Cluster:
         watched = (
             self.watchdog.meeting() if self.comm.transport.can_hang else contextlib.nullcontext()
         )
-        with watched, self._named_loss():
+        with watched, self.naming_loss():
             rows = self.comm.exchange(mx.array(row))
             mx.eval(rows)
         return np.array(rows)
@@ -175,16 +177,18 @@ class Cluster:
         return ClusterError(reason)
 
     @contextlib.contextmanager
-    def _named_loss(self) -> Iterator[None]:
+    def naming_loss(self) -> Iterator[None]:
+        """Around an evaluation with collectives: a backend's error becomes a ClusterError."""
         try:
             yield
         except RuntimeError as error:
             if not _BACKEND_ERROR.match(str(error)):
                 raise
-            raise self._break(
+            self.loss = self.loss or (
                 f"Rank {self.rank} lost {self.watchdog.peers} at {self.watchdog.activity} "
                 f"({error}). That rank crashed, was killed or finished early: see its output."
-            ) from error
+            )
+            raise self._break(self.loss) from error
 
 
 def _disagreement(

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import NoReturn
 
@@ -48,6 +48,8 @@ class Watchdog:
         self._meetings, self._in_meeting = 0, False
         self._place: object = None
         self._still = self._probing = 0.0
+        # If set, it ends the last message, in the place of the stack.
+        self.advice: Callable[[], str] | None = None
         self.terminated = False
         self.longest_wait = 0.0
         self._since_terminated = 0.0
@@ -113,7 +115,7 @@ class Watchdog:
         if limit < self.timeout:
             self._fire(
                 f"got SIGTERM and {waited}. That rank seems to have died, so nothing more can be "
-                "saved. Resume from the last checkpoint"
+                "saved"
             )
         self._fire(
             f"{waited}. A rank has stopped, is asleep, is cut off or is doing something else; if "
@@ -123,9 +125,12 @@ class Watchdog:
     def _fire(self, what: str) -> NoReturn:
         try:
             signal.alarm(_GRACE_SECONDS)  # Writing blocks if no one reads our output.
-            frame = sys._current_frames().get(self._watched)
-            stack = "".join(traceback.format_stack(frame)) if frame else ""
-            text = f"sharded-optim: rank {self.rank}, at step {self.step}, {what}.\n{stack}"
+            text = f"sharded-optim: rank {self.rank}, at step {self.step}, {what}."
+            if advice := self.advice:
+                text += f" {advice()}\n"
+            else:
+                frame = sys._current_frames().get(self._watched)
+                text += "\n" + "".join(traceback.format_stack(frame) if frame else [])
             os.write(2, text.encode(errors="replace"))
         finally:
             os._exit(EXIT_STATUS)

@@ -17,6 +17,8 @@ from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting
 from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.training import display
 from sharded_lm.training.batches import Weighing
+from sharded_lm.training.departure import telling_what_is_safe
+from sharded_lm.training.folder import saved_checkpoints
 from sharded_lm.training.metrics import Metrics
 from sharded_lm.training.output import Output
 from sharded_lm.training.position import Position
@@ -108,14 +110,24 @@ class Run:
         saves = f"a checkpoint in {output.checkpoints}" if output.keep else str(output.weights)
         with display.showing_progress(), stopping_gently(self.cluster, saves):
             self._begin(start)
-            output.label_with(write_config, last=max(self.done, self.args.iters))
-            self.metrics = Metrics(self.cluster, output.folder, self.done)
-            if self.done < self.args.iters:
-                display.say("note", f"Ctrl-C, even on a launcher, saves {saves} and then stops")
-                self._call_trainer()
-            if self.args.iters > 0 and not self.stopped and not self.optimizer.step.item():
-                on_no_update(self._why_no_update())
-            self._end()
+            with telling_what_is_safe(self.cluster, self._what_is_safe):
+                output.label_with(write_config, last=max(self.done, self.args.iters))
+                self.metrics = Metrics(self.cluster, output.folder, self.done)
+                if self.done < self.args.iters:
+                    display.say("note", f"Ctrl-C, even on a launcher, saves {saves} and then stops")
+                    self._call_trainer()
+                if self.args.iters > 0 and not self.stopped and not self.optimizer.step.item():
+                    on_no_update(self._why_no_update())
+                self._end()
+
+    def _what_is_safe(self) -> str:
+        iteration = self.checkpointed
+        # Rank 0 may have finished a checkpoint of which the others never heard.
+        if self.cluster.rank == 0 and (found := saved_checkpoints(self.output.folder)):
+            iteration = int(found[-1].name)
+        if iteration:
+            return f"Iteration {iteration} is safe in {self.output.checkpoints}."
+        return "There is no checkpoint, so training will start from the beginning."
 
     def _begin(self, start: str | None) -> None:
         self.output.prepare()

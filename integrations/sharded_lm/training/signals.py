@@ -40,8 +40,15 @@ class _Unfailing:
                     os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-def _announce(rank: int, number: int, saves: str) -> None:
-    text = f"\nRank {rank}: stopping at the next update, to save {printable(saves)}."
+def _announce(cluster: Cluster, number: int, saves: str) -> None:
+    rank = cluster.rank
+    if cluster.loss:
+        return
+    if number == signal.SIGTERM and cluster.size > 1:
+        # A launcher sends this when another rank has died, and then nothing can be saved.
+        text = f"\nRank {rank}: got SIGTERM, and is stopping."
+    else:
+        text = f"\nRank {rank}: stopping at the next update, to save {printable(saves)}."
     text += " Again to exit now.\n"
     with contextlib.suppress(OSError):
         if number == signal.SIGINT and not os.isatty(2):
@@ -82,7 +89,7 @@ def stopping_gently(cluster: Cluster, saves: str) -> Iterator[None]:
                 if asked:
                     os._exit(128 + number[0])
                 asked = True
-                _announce(cluster.rank, number[0], saves)
+                _announce(cluster, number[0], saves)
 
     # Waits for a download or a load say nothing of how long those of training are.
     cluster.watchdog.longest_wait = 0.0
