@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from .checkup import benchmark
-from .checkup.trial import Shape, train
+from .checkup import benchmark, child
+from .checkup.trial import Offload, Shape, train
 from .distributed import selftest
 from .distributed.cluster import Cluster
 from .distributed.watchdog import die_soon
@@ -27,15 +27,39 @@ def _check_stages(cluster: Cluster) -> None:
     plain = train(cluster, Shape(), None)
     stages: tuple[Stage, ...] = (1, 2, 3)
     for stage in stages:
-        own = train(cluster, Shape(), stage).error(plain, Shape())
-        worst = cluster.share("comparing with the plain optimizer", own)
-        for rank, error in enumerate(worst):
-            if not error <= _TOLERANCE:
-                raise ClusterError(
-                    f"Stage {stage} differs from the plain optimizer on rank {rank}, by "
-                    f"{error:.1e} of the update. Do not train with it here; report this output."
-                )
-        _say(cluster, f"stage {stage}", f"ok, within {max(worst):.0e} of the plain optimizer")
+        error = train(cluster, Shape(), stage).error(plain, Shape())
+        _say(cluster, f"stage {stage}", _judged(cluster, f"Stage {stage}", error))
+
+
+def _check_offload(cluster: Cluster, folder: str | None) -> None:
+    shape = Shape(partly_frozen=True)
+    plain = train(cluster, shape, None)
+    kinds: tuple[Offload, ...] = ("frozen", "all")
+    for kind in kinds:
+        error = train(cluster, shape, 3, offload=kind, offload_dir=folder).error(plain, shape)
+        _say(cluster, "offload", f"{kind}: {_judged(cluster, f'offload={kind}', error)}")
+
+
+def _judged(cluster: Cluster, what: str, own_error: float) -> str:
+    errors = cluster.share("comparing with the plain optimizer", own_error)
+    for rank, error in enumerate(errors):
+        if not error <= _TOLERANCE:
+            raise ClusterError(
+                f"{what} differs from the plain optimizer on rank {rank}, by {error:.1e} of the "
+                "update. Do not train with it here; report this output."
+            )
+    return f"ok, within {max(errors):.0e} of the plain optimizer"
+
+
+def _check_loss_and_planner(cluster: Cluster) -> None:
+    for rank, findings in enumerate(child.findings_by_rank(cluster)):
+        for check, verdict, text in findings:
+            if verdict == "failed":
+                raise ClusterError(f"The {check} on rank {rank}: {text}. Report this output.")
+            if verdict == "warning":
+                _say(cluster, "warning", f"{check} {rank}: {text}")
+            else:
+                _say(cluster, f"{check} {rank}", f"ok, {text}")
 
 
 def _check_machines(cluster: Cluster) -> None:
@@ -73,8 +97,9 @@ def _say(cluster: Cluster, what: str, text: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="sharded_optim.doctor",
-        description="Test this cluster: its machines, link and disks, and each stage against the "
-        "plain optimizer. Start it with mlx.launch, as you would start training.",
+        description="Test this cluster: its machines, link and disks, each stage and kind of "
+        "offload against the plain optimizer, the chunked loss against stock's, and a plan against "
+        "a real peak. Start it with mlx.launch, as you would start training.",
     )
     parser.add_argument(
         "--timeout",
@@ -84,7 +109,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="how long to wait for a rank that makes no progress (default: %(default)s)",
     )
     parser.add_argument(
-        "--offload-dir", metavar="PATH", help="the disk to measure (default: the temporary folder)"
+        "--offload-dir",
+        metavar="PATH",
+        help="the disk to measure and offload to (default: the temporary folder)",
     )
     parser.add_argument(
         "--benchmark", action="store_true", help="also compare memory and speed, in about a minute"
@@ -101,6 +128,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 _check_link(cluster)
             _check_disks(cluster, args.offload_dir)
             _check_stages(cluster)
+            _check_offload(cluster, args.offload_dir)
+            _check_loss_and_planner(cluster)
             for line in ["", *benchmark.table(cluster), ""] if args.benchmark else ():
                 if cluster.rank == 0:
                     print(line, flush=True)

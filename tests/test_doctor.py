@@ -1,15 +1,20 @@
 """The doctor passes a sound cluster, and fails any other with a reason."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 
+import mlx.core as mx
 import pytest
+from mlx.utils import tree_map
 
 from sharded_optim import doctor
-from sharded_optim.checkup import benchmark
+from sharded_optim.checkup import benchmark, child
 from sharded_optim.checkup.trial import Shape
 from sharded_optim.distributed import selftest
+from sharded_optim.distributed.cluster import Cluster
 from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.testing import run_ranks
 from tests.distributed.common import NEEDS_MPI, NO_KERNELS, mlx_launch, this_rank
@@ -17,6 +22,16 @@ from tests.distributed.test_selftest import floats, one_element, spoil
 from tests.support import cluster
 
 COMMAND = [sys.executable, "-m", "sharded_optim.doctor"]
+
+
+def finding(*findings):
+    """A child that is quick, and reports these."""
+    return [sys.executable, "-c", f"print({json.dumps(findings)!r})"]
+
+
+def with_a_quick_child():
+    child._COMMAND = finding(["plan", "ok", "as planned"])
+    doctor.main([])
 
 
 def assert_report(report, backend, ranks):
@@ -29,21 +44,33 @@ def assert_report(report, backend, ranks):
     ]
     for start in [*starts, "stage 1    ok", "stage 2    ok", "stage 3    ok"]:
         assert f"\n{start}" in report
+    assert "\noffload    frozen: ok" in report and "\noffload    all: ok" in report
+    assert all(f"plan {rank}" in report for rank in range(ranks))
     assert report.rstrip().endswith("all checks passed")
 
 
 def test_a_sound_ring_passes_under_mlx_launch(tmp_path):
     # mlx.launch exits with 0 whatever its ranks do.
     script = '"$@"; echo $? >status$MLX_RANK'
-    command = [*mlx_launch(2), "--", "/bin/sh", "-c", script, "sh", *COMMAND]
+    command = [
+        *mlx_launch(2),
+        "--",
+        "/bin/sh",
+        "-c",
+        script,
+        "sh",
+        *cluster.call(with_a_quick_child),
+    ]
+    env = os.environ | {"PYTHONPATH": str(cluster.ROOT)}
     done = subprocess.run(
-        command, cwd=tmp_path, input="", capture_output=True, text=True, timeout=300
+        command, cwd=tmp_path, env=env, input="", capture_output=True, text=True, timeout=300
     )
     assert_report(done.stdout, "ring", 2)
     assert [(tmp_path / f"status{rank}").read_text() for rank in range(2)] == ["0\n", "0\n"]
 
 
 def small_benchmark():
+    child._COMMAND = finding()
     benchmark._ON_CPU = benchmark._ON_GPU = Shape(width=64, steps=2)
     doctor.main(["--benchmark"])
 
@@ -72,7 +99,8 @@ def test_a_sound_mpi_cluster_passes(tmp_path):
 
 
 def test_one_rank_passes_with_a_hint_and_without_mlx_lm():
-    code = "import sys, sharded_optim.doctor as d; d.main([]); assert 'mlx_lm' not in sys.modules"
+    code = f"import sys, sharded_optim.doctor as d; d.child._COMMAND = {finding()}; d.main([]); "
+    code += "assert 'mlx_lm' not in sys.modules"
     env = os.environ | NO_KERNELS
     report = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=120)
     assert "1 rank: start this with mlx.launch" in report
@@ -117,6 +145,51 @@ class TestFailures:
         assert statuses() == [1, 1]
         report, errors = capsys.readouterr()
         assert "differs from the plain optimizer" in errors and "passed" not in report
+
+    def test_frozen_weights_that_are_read_wrongly_fail(self, capsys, monkeypatch):
+        load = mx.load
+
+        def misread(*args, **keywords):
+            return tree_map(lambda array: array[::-1], load(*args, **keywords))
+
+        monkeypatch.setattr(mx, "load", misread)
+        assert statuses() == [1, 1]
+        assert "FAILED: offload=frozen differs from the plain" in capsys.readouterr().err
+
+
+class TestFindings:
+    @pytest.fixture(autouse=True)
+    def nothing_else(self, monkeypatch):
+        for check in ("_check_disks", "_check_stages", "_check_offload"):
+            monkeypatch.setattr(doctor, check, lambda *_: None)
+
+    def test_the_loss_and_the_plan_are_tried_whatever_a_launcher_has_set(self, capsys, monkeypatch):
+        alone = Cluster(None, 60)
+        monkeypatch.setenv("MLX_WORLD_SIZE", "2")
+        doctor._check_loss_and_planner(alone)
+        loss, plan = capsys.readouterr().out.splitlines()
+        assert re.match(r"loss 0 +ok, within .* of stock's, and adds 0\.\d+ of a logits", loss)
+        assert re.match(r"plan 0 +ok, planned [\d.]+ .B, and the run peaked at [\d.]+ .B", plan)
+
+    def test_a_figure_that_is_off_is_a_warning(self, capsys, monkeypatch):
+        monkeypatch.setattr(child, "_COMMAND", finding(["plan", "warning", "1 MB and 2 MB"]))
+        doctor.main([])
+        assert capsys.readouterr().out.endswith(
+            "warning    plan 0: 1 MB and 2 MB\nresult     all checks passed\n"
+        )
+
+    @pytest.mark.parametrize(
+        ("command", "words"),
+        [
+            (finding(["loss", "failed", "it differs"]), "The loss on rank 0: it differs"),
+            ([sys.executable, "-c", "1 / 0"], "ended with status 1 (ZeroDivisionError"),
+        ],
+    )
+    def test_a_wrong_value_or_a_crash_fails(self, command, words, capsys, monkeypatch):
+        monkeypatch.setattr(child, "_COMMAND", command)
+        with pytest.raises(SystemExit, match="1"):
+            doctor.main([])
+        assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "nan", "soon"])

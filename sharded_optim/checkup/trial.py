@@ -3,7 +3,7 @@
 import functools
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +16,7 @@ from ..optimizer import ShardedOptimizer
 from ..plan.options import Stage
 
 Weights = dict[str, np.ndarray]
+Offload = Literal["none", "frozen", "all"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Shape:
     blocks: int = 3
     tokens: int = 8
     steps: int = 4
+    # Whether each block's first matrix is frozen, as a base is under its adapters.
+    partly_frozen: bool = False
 
 
 class _Block(Module):
@@ -47,6 +50,9 @@ class _Model(Module):
         Module.__init__(self)
         self.embedding = Embedding(shape.vocabulary, shape.width)
         self.layers = [_Block(shape.width) for _ in range(shape.blocks)]
+        if shape.partly_frozen:
+            for layer in self.layers:
+                layer.up.freeze(keys="weight")
 
     def __call__(self, tokens: mx.array) -> Any:
         x = self.embedding(tokens)
@@ -73,7 +79,7 @@ def first_weights(shape: Shape) -> Weights:
 
 @dataclass(frozen=True)
 class Result:
-    weights: Weights
+    weights: Weights  # The trainable ones.
     peak_bytes: int
     seconds: float  # The median of the later half of the steps.
 
@@ -90,6 +96,8 @@ def train(
     stage: Stage | None,
     overlap: bool = True,
     compute: mx.Stream | None = None,
+    offload: Offload = "none",
+    offload_dir: str | None = None,
 ) -> Result:
     """With SGD, because Adam would hide a wrong scale. With no `stage`, it is not wrapped."""
     model = _Model(shape)
@@ -97,7 +105,9 @@ def train(
     optimizer: Optimizer = SGD(9.5 / shape.width, momentum=0.9)
     if stage:
         timeout = cluster.watchdog.timeout
-        optimizer = ShardedOptimizer(optimizer, model, stage=stage, timeout=timeout)
+        optimizer = ShardedOptimizer(
+            optimizer, model, stage=stage, timeout=timeout, offload=offload, offload_dir=offload_dir
+        )
         optimizer._sharding.cluster.comm.may_overlap &= overlap
     optimizer.init(Module.trainable_parameters(model))
     state = [model.state, optimizer.state]
@@ -122,5 +132,6 @@ def train(
     peak = mx.get_peak_memory()
     if isinstance(optimizer, ShardedOptimizer):
         optimizer.unshard()
-    weights = {name: np.array(value) for name, value in flatten(Module.parameters(model)).items()}
+    trained = flatten(Module.trainable_parameters(model))
+    weights = {name: np.array(value) for name, value in trained.items()}
     return Result(weights, peak, float(np.median(times[len(times) // 2 :])))
