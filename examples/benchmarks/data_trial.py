@@ -7,7 +7,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from mlx_lm.tuner.datasets import CacheDataset
 from mlx_lm.utils import load_tokenizer
 
 from sharded_lm.inputs import data, options, trial
@@ -34,14 +33,14 @@ def measure(model: str, count: int, chats: bool) -> None:
         args = options.parse(["--train", "--data", folder, "--iters", str(count)])
         args.mask_prompt = chats
         records = data.read(args)
-    stock = CacheDataset(data.datasets(args, records, tokenizer)[0])
+    stock = data.datasets(args, records, tokenizer)[0]
     done, stock_seconds = 0, 0.0
 
     def stock_takes_a_turn() -> None:
         nonlocal done, stock_seconds
         start = time.process_time()
         for index in range(done, min(done + TURN, count)):
-            stock[index]
+            stock.process(stock[index])
         done += TURN
         stock_seconds += time.process_time() - start
 

@@ -14,7 +14,7 @@ from typing import Any
 from mlx_lm.tuner.datasets import create_dataset, load_dataset
 
 from sharded_lm.compat.datasets import digest_of
-from sharded_lm.inputs.errors import InputError, nearest, printable
+from sharded_lm.inputs.errors import InputError, nearest, printable, quote
 from sharded_lm.inputs.jsonl import Row, read_rows
 from sharded_lm.inputs.rows import Format
 from sharded_optim.integration import warn
@@ -146,8 +146,15 @@ def _read_split(folder: Path, split: str, args: SimpleNamespace, records: Record
                 raise InputError(f"{path}:{number}: {error}") from None
             records.sources[split] = Source(path, form)
         row, source = form.tidy(row), records.sources[split]
+        roles_were_known = form.unknown_role is None
         if form.oddity(row) or not rows:
             source.odd.append(len(rows))
+        if roles_were_known and form.unknown_role is not None:
+            warn(
+                f"{printable(str(path))}:{number} has the role {quote(form.unknown_role)}. It is "
+                "left as written, as in mlx_lm.lora, but a chat template may drop such a message. "
+                "The usual roles are system, user, assistant and tool."
+            )
         source.lines.append(number)
         rows.append(row)
     if not rows and split != "valid":  # mlx-lm trains without validation.

@@ -19,6 +19,8 @@ _FORMATS = {
 }
 _MESSAGE = '{"role": "user", "content": "..."}'
 _ROLES = {"system", "user", "assistant", "tool"}
+# Those that only some models have.
+_RARE_ROLES = {"developer", "function", "ipython", "model", "observation"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -46,6 +48,8 @@ class Format:
         self.kind, self.fields, self._masks = kind, formats[kind], args.mask_prompt
         # A name that is used as written, though its letter case is probably a mistake.
         self.odd_case: str | None = None
+        # The first role that no chat template is likely to know.
+        self.unknown_role: str | None = None
 
     def tidy(self, row: Row) -> Row:
         """The row with its fields in the letter case that mlx-lm looks for."""
@@ -68,6 +72,18 @@ class Format:
         if self.kind == "chat":
             return self._of_messages(row[self.fields[0]])
         return next(filter(None, (_of_text(repr(f), row[f]) for f in self.fields)), None)
+
+    def lacks_answer(self, row: Row) -> bool:
+        """Templates write nothing for such an answer, or the word None."""
+        if self.kind == "text":
+            return False
+        answer = row.get(self.fields[-1])
+        if self.kind == "chat":
+            last = answer[-1] if isinstance(answer, list) and answer else None
+            if not isinstance(last, dict) or last.get("tool_calls"):
+                return False
+            answer = last.get("content")
+        return answer is None or (isinstance(answer, str) and not answer.strip())
 
     def cause(self, row: Row, failure: Callable[[Row], str | None]) -> str | None:
         """Why `row` cannot be tokenized, if we can tell. `failure` gives the error of any row.
@@ -109,6 +125,8 @@ class Format:
                 return f"message {number} has no 'role'; write it as {_MESSAGE}"
             if role not in _ROLES and role.lower() in _ROLES:
                 self.odd_case = f"the role {quote(role)}"
+            elif role not in _ROLES and role not in _RARE_ROLES and self.unknown_role is None:
+                self.unknown_role = role
             if found := _of_arguments(number, message) or _of_content(number, message):
                 return found
         if self._masks and len(messages) == 1:

@@ -43,7 +43,7 @@ def summary(
                 "rows with no target",
                 "If their prompts fill max_seq_length, raise it",
             )
-            notes += _masks(split, set(rows.tolist()))
+            notes += _lost_answers(split, set(rows.tolist()))
     for note in notes:
         yield "note", note
 
@@ -60,7 +60,13 @@ def _never_drawn(args: SimpleNamespace, split: Split, drawn: Draws) -> list[str]
     return [f"rows that are never drawn: {missed:,}. One pass takes {drawn.batches:,} iterations"]
 
 
-def _masks(split: Split, drawn: set[int]) -> list[str]:
+def _lost_answers(split: Split, drawn: set[int]) -> list[str]:
+    lacking = []
+    if source := split.source:
+        lacking = [i for i in source.odd if i in drawn and source.form.lacks_answer(split.rows[i])]
+    empty = _note(
+        split, lacking, "rows whose answer is empty or null", "Fill them in or remove them"
+    )
     replies = _note(
         split,
         [index for index in split.replies_hidden if index in drawn],
@@ -73,7 +79,7 @@ def _masks(split: Split, drawn: set[int]) -> list[str]:
         "rows in which mask_prompt hides the start of the answer",
         "The chat template writes the prompt in another way alone: change it, or drop mask_prompt",
     )
-    return replies + starts
+    return empty + replies + starts
 
 
 def _note(split: Split, rows: Sequence[int], what: str, advice: str) -> list[str]:

@@ -114,6 +114,24 @@ def test_a_mask_that_spares_the_answer_is_no_fault(tried, template):
     assert "hides" not in tried([chat("7", "7"), chat("a", "")], "--mask-prompt", template)[2]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"messages": [calling({})]}, chat("", "b"), chat("a", None), chat("a", " ")],
+        [{"prompt": "", "completion": answer} for answer in ("b", 0, None, "")],
+    ],
+)
+def test_an_answer_that_is_not_there_gets_a_note(tried, rows, tmp_path):
+    assert f"empty or null: 2, first {tmp_path}/train.jsonl:4." in tried(rows)[2]
+
+
+def test_an_unknown_role_gets_one_warning(tried):
+    rows = [{"messages": [{"role": role, "content": "a"}]} for role in ("model", "user ", "gpt")]
+    with pytest.warns(RuntimeWarning, match=r"train.jsonl:3 has the role 'user '") as caught:
+        tried(rows)
+    assert len(caught) == 1
+
+
 def test_masked_earlier_replies_get_a_note(tried):
     rows = [chat("a", "b"), chat("a", "b", "c", "d")]
     assert "earlier replies: 1, first " in (said := tried(rows, "--mask-prompt")[2])
@@ -180,8 +198,9 @@ def test_a_short_run_tokenizes_only_what_it_draws_and_only_once(tried, tokenizer
 
 def test_a_bad_row_that_was_not_foreseen_is_still_named(tried):
     """As after a resume with another seed."""
+    np.random.seed(1)
     with pytest.warns(RuntimeWarning, match="never draws"):
-        _, split, _ = tried([{"text": "a"}, {"text": 1}], "--iters 0")
+        _, split, _ = tried([{"text": "a"}, {"text": 1}], "--iters 1")
     with pytest.raises(InputError, match=r"train.jsonl:3: 'text' is not a string"):
         split[1]
 
