@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import weakref
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,12 +33,15 @@ class _File:
         self.path, self._stream = path, stream
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._opened = os.fstat(self._descriptor)
+        self._version = _version(os.fstat(self._descriptor))
+        # The CRC-32 of each tensor that stands for a weight.
+        self.checksums: dict[str, int] = {}
         # Each lazy read is handed out once, or MLX would keep its result for the second use.
         self._unused = self._load()
         self.kinds = {name: (str(a.dtype), a.nbytes) for name, a in self._unused.items()}
         length = int.from_bytes(self.bytes_at(0, 8), "little")
-        header = json.loads(self.bytes_at(8, length))
+        self._header = self.bytes_at(0, 8 + length)
+        header = json.loads(self._header[8:])
         self.starts = {name: 8 + length + header[name]["data_offsets"][0] for name in self.kinds}
 
     def bytes_at(self, offset: int, count: int) -> bytes:
@@ -49,11 +53,35 @@ class _File:
         return self._unused.pop(name)
 
     def has_changed(self) -> bool:
-        """A file that was moved or removed has not: it can still be read, as it was."""
-        seen = [os.fstat(self._descriptor)]
-        with contextlib.suppress(OSError):
-            seen.append(os.stat(self.path))
-        return any(_version(status) != _version(self._opened) for status in seen)
+        """A file that was moved, removed or only touched has not: it can be read as it was."""
+        try:
+            if os.stat(self.path).st_ino != self._version.inode:
+                return True
+        except OSError:
+            pass
+        now = _version(os.fstat(self._descriptor))
+        if now == self._version:
+            return False
+        if now.size != self._version.size or not self._is_intact():
+            return True
+        # The time from before the check, so a write during the check is seen at the next.
+        self._version = now
+        return False
+
+    def _is_intact(self) -> bool:
+        try:
+            if self.bytes_at(0, len(self._header)) != self._header:
+                return False
+            return all(self._checksum(name) == crc for name, crc in self.checksums.items())
+        except OSError:
+            return False
+
+    def _checksum(self, name: str) -> int:
+        start, crc = self.starts[name], 0
+        end = start + self.kinds[name][1]
+        for at in range(start, end, _COMPARED_BYTES):
+            crc = zlib.crc32(self.bytes_at(at, min(_COMPARED_BYTES, end - at)), crc)
+        return crc
 
     def _load(self) -> dict[str, mx.array]:
         os.lseek(self._descriptor, 0, os.SEEK_SET)  # On macOS, MLX's descriptor shares our offset.
@@ -61,8 +89,14 @@ class _File:
         return dict(arrays)
 
 
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+class _Version(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+def _version(status: os.stat_result) -> _Version:
+    return _Version(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 class _Place(NamedTuple):
@@ -108,6 +142,9 @@ class Frozen:
                 self._note(file := _File(str(path), self._stream))
                 weakref.finalize(file, discard, Path(file.path))
                 self._places |= {name: _Place(file, name) for name in missing}
+        for weight, values in weights.items():
+            if place := self._places.get(weight.name):  # Unless its copy could not be written.
+                place.file.checksums[place.name] = zlib.crc32(raw_bytes(values).data)
         earlier, self._files = self._files, [*dict.fromkeys(p.file for p in self._places.values())]
         # A copy of weights that have all been changed since is removed once nothing refers to it.
         if unused := {f for f in earlier if f.path.startswith(str(self._scratch.path))} - {
