@@ -14,7 +14,7 @@ from .checkpoint import files
 from .checkpoint.tensorfile import write_lazy
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.attention import fused_attention_fails, unfused_attention
-from .compat.library import drops_out, schedules
+from .compat.library import drops_out, is_mlx_method, schedules
 from .compat.loads import finish_loads
 from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
@@ -24,15 +24,18 @@ from .distributed.watchdog import die_soon
 from .errors import RankWarning, warn
 from .gather.proxies import as_call_of
 from .gather.replay import plain_class
+from .layout import surroundings
 from .layout.partition import Partition
 from .optimizer import ShardedOptimizer
 from .plan import options as declared
+from .plan import sizes
 from .plan.memory import Costs, costs, machine_memory, size_text
 from .plan.rules import inner_optimizers
 from .sharding import Replacements
 from .simulate.estimate import Estimate, Peak
 from .startup import FOR_RUNNING
 from .state import progress
+from .state.integrity import uninterrupted
 from .state.loading import fetch
 from .state.scratch import locked
 from .state.speed import measure_disk
@@ -54,6 +57,7 @@ __all__ = [
     "files",
     "finish_loads",
     "fused_attention_fails",
+    "is_mlx_method",
     "link_rate",
     "locked",
     "machine_memory",
@@ -65,8 +69,11 @@ __all__ = [
     "random_words",
     "set_random_key",
     "size_text",
+    "sizes",
+    "surroundings",
     "tracing",
     "unfused_attention",
+    "uninterrupted",
     "warn",
     "with_vjp",
     "write_lazy",

@@ -21,6 +21,7 @@ from .errors import warn
 from .plan.options import OPTIONS, Options, with_defaults
 from .plan.rules import STATE_KEY, inner_optimizers
 from .startup import start
+from .state.integrity import FOR_LOAD, FOR_SAVE, uninterrupted
 from .state.placeholders import renew_placeholders
 
 
@@ -153,16 +154,17 @@ class ShardedOptimizer(Optimizer):
 
     def save_checkpoint(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
         """All ranks: save the state as of the last update, and rank 0's JSON `extra`, on rank 0."""
-        self._sharding.settle("save_checkpoint()", gathered_too=True)
+        self._sharding.settle("save_checkpoint()", gathered_too=True, bearable=FOR_SAVE)
         self._sharding.checkpoints.save(Path(folder).absolute(), extra)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> Any:
         """All ranks: load rank 0's checkpoint, from any ranks and stage. Returns its `extra`."""
-        self._sharding.settle("load_checkpoint()")
-        extra = self._sharding.checkpoints.load(Path(folder))
-        self.discard_gradients()
-        self._sharding.sync.version += 1
-        renew_placeholders(self._sharding.plan.placeholders, mx.array(0))
+        self._sharding.settle("load_checkpoint()", bearable=FOR_LOAD)
+        with uninterrupted("load_checkpoint()"):
+            extra = self._sharding.checkpoints.load(Path(folder))
+            self.discard_gradients()
+            self._sharding.sync.version += 1
+            renew_placeholders(self._sharding.plan.placeholders, mx.array(0))
         return extra
 
 

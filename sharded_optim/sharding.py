@@ -22,6 +22,7 @@ from .gather import guests
 from .gather.engine import Engine
 from .gather.proxies import Proxies
 from .gather.rebinding import check_rebinding
+from .gather.spoiled import check_unspoiled, spoiled_on_failure
 from .layout.structure import Structure, changes_since
 from .layout.units import Param, flatten, modules_of
 from .plan.buckets import MASTER, Plan
@@ -29,6 +30,7 @@ from .plan.memory import fit
 from .plan.options import Options
 from .plan.rules import STATE_KEY, inner_states
 from .state.disk import Disk
+from .state.integrity import FOR_SAVE, FOR_UPDATE, FOR_WEIGHTS, Harm, uninterrupted
 from .state.loading import absorb, restore
 from .state.placeholders import NormCode, placeholder_shape
 from .state.status import Status
@@ -44,6 +46,7 @@ _owners: "weakref.WeakValueDictionary[int, Sharding]" = weakref.WeakValueDiction
 
 # By module path: the lazy arrays to save in the place of that module's trainable weights.
 Replacements = Mapping[str, Callable[[], dict[str, mx.array]]]
+_ENTERING = "the start of gathered()"
 _LEAVING = "the end of gathered()"
 
 
@@ -51,6 +54,7 @@ def check_unwrapped(model: Module) -> None:
     def wrapped() -> bool:
         return any(id(module) in _owners for module in modules_of(model).values())
 
+    check_unspoiled(model)
     if wrapped():
         gc.collect()  # A stage 1 optimizer that was dropped holds no claim.
     if wrapped():
@@ -145,15 +149,19 @@ class Sharding:
         with self.cluster.together("assigning optimizer.state"):
             given = dict(inner_states(self.optimizer, state))
             changes = {plain: plain.read(given[plain.optimizer]) for plain in self._plain}
-        for plain in self._plain:
-            plain.assign(given.pop(plain.optimizer), changes[plain])
-        for optimizer, own in given.items():  # These hold their whole state themselves.
-            kept = {k: v for k, v in optimizer.state.items() if isinstance(v, mx.array | Unmapped)}
-            own, held = kept | {k: v for k, v in own.items() if k != STATE_KEY}, optimizer.state
-            held.clear()
-            held.update(own)
-            optimizer.state = held
+        what = "assigning optimizer.state"
+        with uninterrupted(what), self.status.integrity.changing(what, Harm.STATE):
+            for plain in self._plain:
+                plain.assign(given.pop(plain.optimizer), changes[plain])
+            for optimizer, own in given.items():  # These hold their whole state themselves.
+                held = optimizer.state
+                kept = {k: v for k, v in held.items() if isinstance(v, mx.array | Unmapped)}
+                own = kept | {k: v for k, v in own.items() if k != STATE_KEY}
+                held.clear()
+                held.update(own)
+                optimizer.state = held
 
+    @uninterrupted("the update")
     def update(self, gradients: Any, parameters: Any = None) -> None:
         """`parameters` are the weights to start from, if not the model's own."""
         self.check_usable("An update")
@@ -164,6 +172,8 @@ class Sharding:
             return
         error: Exception | None = None
         try:
+            if objection := self.status.integrity.objection("An update", FOR_UPDATE):
+                raise objection
             self.check_model()
             self.follow_state()
             weights = {} if parameters is None else self._residents_in(parameters)
@@ -189,11 +199,15 @@ class Sharding:
         if self._phase is _Phase.GATHERED and not gathered_too:
             raise RuntimeError(f"{what} cannot be used inside gathered(). Leave the block first.")
 
-    def settle(self, what: str, gathered_too: bool = False) -> None:
+    def settle(
+        self, what: str, gathered_too: bool = False, bearable: frozenset[Harm] = FOR_WEIGHTS
+    ) -> None:
         """All ranks: finish what is under way, and raise what it found."""
         self.check_usable(what, gathered_too)
         if tracing():
             raise RuntimeError(f"{what} cannot run inside mx.compile or mx.grad. Call it outside.")
+        if objection := self.status.integrity.objection(what, bearable):
+            self.cluster.meet(what, error=objection)  # It raises, on the other ranks too.
         if self.proxies:
             self.proxies.engine.settle()
             self.proxies.engine.reset()
@@ -209,40 +223,43 @@ class Sharding:
             return
         self.settle("gathered()")
         placeholders = {param: param.read() for param in self.plan.placeholders}
-        self._restore()
-        structure = Structure(self.model, self.plan.params)
-        self._phase = _Phase.GATHERED
+        structure = None
         try:
+            with uninterrupted(_ENTERING), self.status.integrity.changing(_ENTERING, Harm.MODEL):
+                self._restore()
+                structure = Structure(self.model, self.plan.params)
+                self._phase = _Phase.GATHERED
             yield
-        except Exception as error:
-            self._leave_gathered(structure, placeholders, error)
+        except GeneratorExit:
+            raise  # The garbage collector, at a time that the other ranks do not know.
+        except BaseException as error:
+            if structure:
+                self._leave_gathered(structure, placeholders, error)
             raise
-        else:
-            self._leave_gathered(structure, placeholders, None)
-        finally:
-            if self._phase is _Phase.GATHERED:
-                self._phase = _Phase.SHARDED
+        self._leave_gathered(structure, placeholders, None)
 
+    @uninterrupted("unshard()")
     def unshard(self) -> None:
         if self._phase is _Phase.RETIRED:
             return
         self.settle("unshard()", gathered_too=True)
-        self._restore(for_good=True)
-        self.store.free()
-        self._retire_engine()
-        if self._disk:
-            self._disk.close()
-        for param in self.plan.params:
-            _owners.pop(id(param.container), None)
-        for plain in self._plain:
-            plain.hide()
-        self.state.pop(STATE_KEY, None)
-        self.model.pop(STATE_KEY, None)
-        self._phase = _Phase.RETIRED
+        with self._resharding("unshard()"):
+            self._restore(for_good=True)
+            self.store.free()
+            self._retire_engine()
+            if self._disk:
+                self._disk.close()
+            for param in self.plan.params:
+                _owners.pop(id(param.container), None)
+            for plain in self._plain:
+                plain.hide()
+            self.state.pop(STATE_KEY, None)
+            self.model.pop(STATE_KEY, None)
+            self._phase = _Phase.RETIRED
         mx.clear_cache()
 
     def save_weights(self, paths: Sequence[Path], instead: Replacements | None = None) -> None:
-        self.settle("save_trainable_weights()", gathered_too=True)
+        self.settle("save_trainable_weights()", gathered_too=True, bearable=FOR_SAVE)
         self.cluster.comm.transport.before_save()
         entries = self.checkpoints.weight_entries()
         for path, compute in (instead or {}).items():
@@ -328,14 +345,22 @@ class Sharding:
         if self.proxies:
             self.proxies.remove()
 
+    @contextlib.contextmanager
+    def _resharding(self, what: str) -> Iterator[None]:
+        guard = spoiled_on_failure(self.model, self.plan.params)
+        with guard, self.status.integrity.changing(what, Harm.SHARDS):
+            yield
+
+    @uninterrupted(_LEAVING)
     def _leave_gathered(
-        self, structure: Structure, placeholders: dict[Param, mx.array], error: Exception | None
+        self, structure: Structure, placeholders: dict[Param, mx.array], error: BaseException | None
     ) -> None:
         if self._phase is _Phase.RETIRED:
             return
         structure.restore_modules()
         failure = structure.restore_shapes() or error
         # Shard again before raising, so that all ranks are left alike whichever one failed.
+        plan = None
         if any(self.cluster.share(_LEAVING, bool(structure.casts()))):
             try:
                 self.cluster.agree(_LEAVING, structure.casts())
@@ -343,14 +368,16 @@ class Sharding:
                     plan = self._plan_again()
             except (ValueError, ClusterError) as refused:
                 structure.undo_casts()
-                failure = failure or refused
-            else:
+                plan, failure = None, failure or refused
+        with self._resharding(_LEAVING):
+            self._phase = _Phase.SHARDED
+            if plan:
                 self._move_to(plan)
-        unchanged = structure.release()
-        self._shard()
-        # A loop that has kept the placeholders may go on using them.
-        for param in placeholders if unchanged else ():
-            param.write(placeholders[param])
+            unchanged = structure.release()
+            self._shard()
+            if unchanged:  # A loop that has kept the placeholders may go on using them.
+                for param, placeholder in placeholders.items():
+                    param.write(placeholder)
         self.cluster.meet(_LEAVING, error=failure)
 
     def _plan_again(self) -> Plan:

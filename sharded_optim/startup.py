@@ -11,6 +11,7 @@ from .distributed import selftest
 from .distributed.backends import Group
 from .distributed.cluster import Cluster
 from .errors import warn
+from .gather.spoiled import spoiled_on_failure
 from .layout.partition import Partition
 from .layout.units import survey
 from .plan.buckets import LEAN_MOMENTS, Plan, check_trains
@@ -20,6 +21,7 @@ from .plan.options import OPTIONS, Options, check_options, with_defaults
 from .plan.rules import check_optimizer, inner_optimizers
 from .sharding import Sharding, check_unwrapped
 from .state.disk import Disk
+from .state.integrity import uninterrupted
 
 Model = TypeVar("Model", bound=Module)
 _WRAPPING = "wrapping the optimizer"
@@ -85,7 +87,8 @@ def start(
     # mlx-lm does the same, but only in its trainer. Without it macOS may page the shards out.
     if limit := mx.device_info().get("max_recommended_working_set_size"):
         mx.set_wired_limit(int(limit))
-    sharding.start()
+    with uninterrupted(_WRAPPING), spoiled_on_failure(model, plan.params):
+        sharding.start()
     return sharding
 
 

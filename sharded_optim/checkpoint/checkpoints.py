@@ -18,6 +18,7 @@ from ..errors import CheckpointError
 from ..layout.partition import Partition
 from ..layout.pieces import Layout, Piece, Tensor
 from ..plan.buckets import MASTER, Bucket, Kind
+from ..state.integrity import Harm
 from ..state.progress import track
 from ..state.status import Status
 from ..state.store import Store
@@ -94,11 +95,13 @@ class Checkpoints:
         if not self.status.scales_loss:
             header = {k: v for k, v in header.items() if k.removeprefix("status/") not in _SCALING}
         _check_tensors(path, header, header_of(_entries(parts)))
-        for _ in track("load", range(len(parts))):
-            # A part may hold the array that it replaces, so each is dropped once it is loaded.
-            part = parts.pop(0)
-            stored = part.take(self._read_shards(part.entries, path, header))
-            self.comm.chain.evaluate(stored, self.comm.chain.tail)
+        with self.status.integrity.changing(_LOADING, Harm.STATE):
+            for _ in track("load", range(len(parts))):
+                # A part may hold the array that it replaces, so each is dropped once it is loaded.
+                part = parts.pop(0)
+                stored = part.take(self._read_shards(part.entries, path, header))
+                self.comm.chain.evaluate(stored, self.comm.chain.tail)
+        self.status.integrity.mend(Harm.STATE)
         self.status.reported = self.status.state["skipped"].item()
         return fields["extra"]
 

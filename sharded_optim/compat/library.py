@@ -39,3 +39,19 @@ def indexes_rows(method: object, kind: type) -> bool:
         and method.__globals__.get("__name__") == QuantizedEmbedding.__module__
         and method.__code__.co_qualname == "QuantizedEmbedding.__call__"
     )
+
+
+def settings_of(optimizer: Optimizer) -> dict[str, Any]:
+    """Its attributes, without its state and the schedules that only give values of that."""
+    private = ("_state", "_schedulers", "_initialized")
+    return {name: value for name, value in vars(optimizer).items() if name not in private}
+
+
+def is_mlx_method(kind: type, name: str) -> bool:
+    """Whether one of MLX's classes has its own method, which may be patched even before we load."""
+    method = getattr(kind, name)
+    return (
+        isinstance(method, FunctionType)
+        and method.__globals__.get("__name__") == kind.__module__
+        and method.__code__.co_qualname == f"{kind.__name__}.{name}"
+    )

@@ -11,6 +11,7 @@ from ..compat.history import mark_source
 from ..compat.transforms import Arrays
 from ..layout.pieces import Layout, Tensor
 from ..plan.buckets import GRADIENT, Bucket
+from ..state.integrity import Harm
 from ..state.placeholders import NormCode
 from ..state.status import Fault
 from ..state.store import Store
@@ -130,7 +131,10 @@ class BackwardPass:
             self.comm.table(mx.zeros(1), "the end of backward")
         changes = self.edits.close()
         changed = mx.any(mx.stack([mx.array(False), *changes]))
-        rows = self._commit(uses, changed) if uses else []
+        rows = []
+        if uses:
+            with self.status.integrity.changing("a backward pass", Harm.GRADIENTS):
+                rows = self._commit(uses, changed)
         if changes and not uses:
             self.status.flag(Fault.ASSIGNMENT, mx.any(self.comm.table(changed[None], "changes")))
         # The trainer's own all_sum shares our sockets, so it must wait for our last collective.

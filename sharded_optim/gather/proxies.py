@@ -31,6 +31,7 @@ class Proxies:
     def __init__(self, engine: Engine, state: Callable[[], Any], check: Callable[[], None]) -> None:
         self.engine, self.model = engine, engine.model
         self._state, self._check = state, check
+        self._integrity = engine.sync.status.integrity
         # May put real weights in the result of `model.trainable_parameters()`, for a save.
         self.for_save: Callable[[Any], Any] | None = None
         self._read: Callable[[Param], mx.array] = engine.read
@@ -114,6 +115,7 @@ class Proxies:
 
     def _subclass(self, base: Any) -> type:
         proxies, engine, sites = self, self.engine, self.engine.sites
+        integrity = self._integrity
 
         class Proxy(base):  # type: ignore[misc]
             _proxy_of = base, engine
@@ -126,6 +128,9 @@ class Proxies:
                 return self[key] if key in self else default  # noqa: SIM401
 
             def __setitem__(self, key: str, value: Any) -> None:
+                # Our own state comes after the model's children, and `StepSync` then resets this.
+                if not (integrity.filling or self is proxies.model or by_statement()):
+                    integrity.filling = not tracing()
                 param = sites.get(id(self), {}).get(key)
                 if not param or proxies._read is Param.read:
                     base.__setitem__(self, key, value)

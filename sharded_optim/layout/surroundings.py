@@ -55,10 +55,12 @@ class _Slot(NamedTuple):
             del self.owner[self.name]
         elif isinstance(self.owner, dict):
             self.owner[self.name] = value
-        elif value is _ABSENT:
-            delattr(self.owner, self.name)
         else:
-            setattr(self.owner, self.name, value)
+            name = self.name if isinstance(self.owner, type) else "cell_contents"
+            if value is _ABSENT:
+                delattr(self.owner, name)
+            else:
+                setattr(self.owner, name, value)
 
 
 class _Names(NamedTuple):
@@ -86,8 +88,9 @@ def _names_in(code: CodeType) -> _Names:
 class Surroundings:
     """What the functions and classes in `roots` can reach, as it is now.
 
-    `methods` are the names by which the classes will be entered. `unknown` names something within
-    reach that could change unseen, such as a dict, an array or an object, and is empty if nothing.
+    `methods` are the names by which the classes will be entered, and `names` are all that the code
+    mentions. `unknown` names something within reach that could change unseen, such as a dict, an
+    array or an object. It is empty if there is no such thing.
     """
 
     def __init__(self, roots: Iterable[Any], methods: Iterable[str] = ()) -> None:
@@ -95,15 +98,16 @@ class Surroundings:
         self._slots: dict[tuple[int, str], _Slot] = {}
         self._seen: set[Hashable] = set()
         self._classes: list[type] = []
-        self._names = set(methods)
-        for root in roots:
+        self.names = set(methods)
+        self._roots = list(roots)  # While these are held, nothing else can get their ids.
+        for root in self._roots:
             self._visit(root, type(root).__name__, frozenset())
         # A method that is reached mentions more names, which may be attributes of any class.
         done = -1
         while done < len(self._slots):
             done = len(self._slots)
             for kind in list(self._classes):
-                names = frozenset(self._names | _operators(kind))
+                names = frozenset(self.names | _operators(kind))
                 for name in names:
                     self._note(kind, name, names)
 
@@ -165,14 +169,14 @@ class Surroundings:
             return
         self._seen.add(id(function))
         names = _names_in(function.__code__)
-        self._names |= names.mentioned
+        self.names |= names.mentioned
         if names.imports or names.globals & _DYNAMIC:
             self.unknown = self.unknown or f"what {function.__name__} imports or looks up"
         for name in names.globals:
             self._note(function.__globals__, name, names.mentioned)
         cells: tuple[CellType, ...] = function.__closure__ or ()
-        for cell in cells:
-            self._note(cell, "cell_contents", names.mentioned)
+        for name, cell in zip(function.__code__.co_freevars, cells):
+            self._note(cell, name, names.mentioned)
         defaults = (function.__defaults__, *(function.__kwdefaults__ or {}).values())
         self._visit(defaults, f"a default of {function.__name__}", names.mentioned)
 
@@ -207,9 +211,26 @@ def snapshot(value: Any) -> Any:
     return value
 
 
+def described(value: Any) -> Any:
+    """Equal for equal settings, whatever arrays hold. What may change unseen equals nothing."""
+    if isinstance(value, CONSTANTS):
+        return repr(value)
+    if isinstance(value, mx.array):
+        return value.shape, str(value.dtype)
+    if isinstance(value, (Module, FunctionType, type, _COMPILED, *_INERT)):
+        return id(value)  # To hold the object might keep a whole model alive.
+    if isinstance(value, list | tuple | set):
+        return [described(item) for item in value]
+    if isinstance(value, dict):
+        return {key: described(item) for key, item in value.items()}
+    if is_dataclass(value) and hasattr(value, "__dict__"):
+        return described(vars(value))
+    return object()
+
+
 def code_in(value: Any) -> Iterator[Any]:
     """The functions in `value`, and the classes of its dataclasses, as roots of `Surroundings`."""
-    if isinstance(value, FunctionType | type):
+    if isinstance(value, FunctionType | type | _COMPILED):
         yield value
     elif isinstance(value, list | tuple | set):
         for item in value:

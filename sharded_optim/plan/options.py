@@ -17,6 +17,7 @@ import mlx.core as mx
 
 from ..layout.pieces import dtype_name
 from ..layout.units import Units
+from .sizes import SIZE_EXAMPLES, parse_size
 
 FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 Stage = Literal[1, 2, 3, "auto"]
@@ -86,7 +87,14 @@ class Options(TypedDict, total=False):
         float | None, Option(None, Values.NUMBER, "Clip the gradients to this global norm")
     ]
     memory_budget: Annotated[
-        float | None, Option(None, Values.SIZE, "The bytes that a rank may use", per_rank=True)
+        float | str | None,
+        Option(
+            None,
+            Values.SIZE,
+            "The bytes that a rank may use",
+            per_rank=True,
+            hint=f" Give {SIZE_EXAMPLES}.",
+        ),
     ]
     timeout: Annotated[
         float, Option(600.0, Values.SECONDS, "Stop after this long with no progress", per_rank=True)
@@ -121,7 +129,11 @@ OPTIONS: dict[str, Option] = {k: v.__metadata__[0] for k, v in Options.__annotat
 def with_defaults(given: Mapping[str, Any]) -> Options:
     for name in given.keys() - OPTIONS.keys():
         raise TypeError(f"ShardedOptimizer got an unexpected keyword argument {name!r}")
-    return typing.cast(Options, {name: given.get(name, o.default) for name, o in OPTIONS.items()})
+    options = {name: given.get(name, option.default) for name, option in OPTIONS.items()}
+    for name, value in options.items():
+        if OPTIONS[name].values is Values.SIZE and isinstance(value, str):
+            options[name] = parse_size(value) or value  # `check_options` reports other text.
+    return typing.cast(Options, options)
 
 
 def check_options(options: Options) -> None:

@@ -9,8 +9,9 @@ import mlx.core as mx
 from mlx.optimizers import MultiOptimizer, Optimizer
 from mlx.utils import tree_unflatten
 
-from ..compat.arrays import random_key, random_words, set_random_key
+from ..compat.arrays import random_key, set_random_key
 from ..compat.formulas import formula, input_term
+from ..compat.transforms import value_of
 from ..layout.pieces import PIECE_ELEMENTS, Tensor
 from ..layout.units import flatten
 
@@ -97,9 +98,10 @@ class Rules:
 
     def assign(self, masters: dict[Tensor, mx.Dtype]) -> dict[Tensor, Rule]:
         """A rule for each parameter, given the dtype of its master."""
-        key = random_words()
+        key = value_of(random_key())  # None in a compiled step, which puts its key back itself.
         rules = {tensor: self._rule(tensor, dtype) for tensor, dtype in masters.items()}
-        set_random_key(key)
+        if key is not None:
+            set_random_key(key)
         whole = {rule.optimizer for rule in rules.values() if rule.needs == "tree"}
         return {
             tensor: Rule(rule.optimizer, "tree") if rule.optimizer in whole else rule

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from ..distributed.transport import Transport
 from ..errors import warn
+from .integrity import Integrity
 
 MAX_SKIPS_IN_A_ROW = 20
 _FIRST_SCALE = 2.0**10
@@ -49,6 +50,7 @@ _MESSAGES = {
 
 class Status:
     def __init__(self, scales_loss: bool, transport: Transport) -> None:
+        self.integrity = Integrity()
         self._transport = transport
         self.state: dict[str, Any] = {
             "grad_norm": mx.array(0.0),

@@ -103,6 +103,7 @@ class StepSync:
             raise
 
     def _rebuilt(self, counter: mx.array) -> None:
+        self.status.integrity.filling = False
         value = value_of(counter)
         stepped = value is not None and value[0] > self._count
         if stepped or self.compiling != (value is None):
@@ -116,7 +117,7 @@ class StepSync:
             self._count, self.version = value[0], self.version + 1
             try:
                 self._after_step(*value[1:])
-            except Exception:
+            except BaseException:
                 # `mx.compile` now stops filling in the state. The rest of ours is done by then.
                 self.state["counter"] = tuple.__new__(self._tuple, [counter])
                 if value_of(random_key()) is None and (words := value_of(self._key)):

@@ -10,11 +10,13 @@ from ..gather.backward import squared_norm
 from ..layout.pieces import Tensor
 from ..layout.units import flatten
 from ..plan.buckets import GRADIENT, Bucket
+from ..state.integrity import Harm
 from ..state.placeholders import RANK_SPREAD, NormCode, renew_placeholders
 from ..state.status import Fault
 from ..state.store import Store
 from ..state.sync import STEP, UPDATE, StepSync
 from .moments import Moments, Shards
+from .settings import Settings
 from .treatment import Treatment
 
 
@@ -32,6 +34,7 @@ class Update:
         self.max_grad_norm = max_grad_norm
         self._resident = [bucket for bucket in self.plan.trainable if not bucket.proxied]
         self._averaged = self._mistreated = False
+        self._settings = Settings(self.plan)
 
     def __call__(self, gradients: dict[Tensor, mx.array]) -> None:
         """Apply what `accept` returned."""
@@ -55,24 +58,29 @@ class Update:
         self.sync.version += 1
         renew_placeholders(self.plan.placeholders, self.code.state["passes"])
         if self.sync.compiling:
-            self.moments.step(true, apply, compiling=True)
+            with self.status.integrity.changing(UPDATE, Harm.STATE):
+                self.moments.step(true, apply, compiling=True)
             self.sync.announce(STEP)
             return
         # Uncompiled, the verdict can be read before anything changes.
         self.sync.announce(STEP if self.plan.stage == 1 else UPDATE)
         self.sync.check()
-        if apply.item():
-            self.moments.step(true, apply, compiling=False)
-        self.sync.extend()
+        with self.status.integrity.changing(UPDATE, Harm.STATE):
+            if apply.item():
+                self.moments.step(true, apply, compiling=False)
+            self.sync.extend()
         if any(bucket.on_disk for bucket in self.plan.buckets):
             self.store.cluster.meet("writing the update to disk")
 
     def discard(self) -> None:
-        self.store.discard_gradients()
-        self.code.clear()
+        with self.status.integrity.changing("discarding the gradients", Harm.GRADIENTS):
+            self.store.discard_gradients()
+            self.code.clear()
+        self.status.integrity.mend(Harm.GRADIENTS)
 
     def accept(self, tree: Any) -> dict[Tensor, mx.array]:
         """Check the trainer's gradients, without evaluating them or changing any state."""
+        self._settings.check()
         flat, names = flatten(tree), dict(self.plan.names())
         for name in flat.keys() ^ names.keys():
             raise ValueError(

@@ -11,6 +11,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from sharded_optim import ShardedOptimizer
+from sharded_optim.compat.transforms import tracing
 from sharded_optim.layout.pieces import Tensor
 from sharded_optim.plan import rules
 from sharded_optim.testing import run_ranks
@@ -300,7 +301,7 @@ def test_state_and_work_fall_with_the_number_of_ranks(kind, stage, monkeypatch):
     seen, apply_single = [], kind.apply_single
 
     def counted(self, gradient, parameter, state):
-        if gradient.ndim == 2:
+        if gradient.ndim == 2 and not tracing():  # The patch has its graph read again.
             seen.append(mx.distributed.init().rank())
         return apply_single(self, gradient, parameter, state)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from sharded_lm.inputs.errors import InputError, nearest, quote
 from sharded_lm.inputs.findings import Findings
+from sharded_optim.integration import sizes
 
 
 @dataclass(frozen=True)
@@ -51,22 +52,15 @@ class Value:
 
 Rule = Callable[[Value], Any]
 
-_DIGITS = r"[0-9][0-9_]{0,39}"
-_NUMBER = rf"[-+]?(?:{_DIGITS}(?:\.[0-9_]{{0,40}})?|\.{_DIGITS})(?:e[-+]?[0-9]{{1,3}})?"
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "n", "0"), False
 )
-_SIZE_UNITS = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
-}
 
 
 def _decimal(word: str) -> Decimal | None:
     if re.fullmatch("0x[0-9a-f]{1,16}", word):
         return Decimal(int(word, 16))
-    return Decimal(word.replace("_", "")) if re.fullmatch(_NUMBER, word) else None
+    return Decimal(word.replace("_", "")) if re.fullmatch(sizes.NUMBER, word) else None
 
 
 def integer(
@@ -105,13 +99,10 @@ def number(
 
 
 def size(value: Value) -> int:
-    """Bytes. GB is 10^9, as in mlx-lm; GiB is 2^30."""
-    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", value.word)
-    if match and match[2] in _SIZE_UNITS:
-        count = Decimal(match[1].replace("_", "")) * _SIZE_UNITS[match[2]]
-        if count == 0 or 1 <= count < 2**63:
-            return int(count)
-    raise value.expected("a size such as 24GB, 1.5GiB or a number of bytes")
+    count = sizes.parse_size(value.word)
+    if count is None:
+        raise value.expected(sizes.SIZE_EXAMPLES)
+    return count
 
 
 def boolean(value: Value) -> bool:
@@ -182,7 +173,7 @@ def anything(value: Value) -> Any:
         return [anything(item) for item in value.content]
     if value.content is None or value.quoted:
         return value.content
-    if re.fullmatch(_NUMBER, value.word):
+    if re.fullmatch(sizes.NUMBER, value.word):
         return (number() if re.search("[.e]", value.word) else integer())(value)
     return _BOOLEANS.get(value.word, value.content) if len(value.word) > 1 else value.content
 
