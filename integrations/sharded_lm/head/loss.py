@@ -5,7 +5,6 @@ computed twice, and only one chunk's logits exist at any time.
 """
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,8 +13,10 @@ import mlx.nn as nn
 from mlx.nn import Module
 
 from sharded_lm.head.proof import why_inseparable
+from sharded_lm.head.true_call import true_logits
 from sharded_lm.head.twin import Head, Place, backbone_of
-from sharded_optim.integration import as_call_of, depends, paced, tracing, warn, with_vjp
+from sharded_lm.head.verdicts import HeadCode, tell, verdict
+from sharded_optim.integration import as_call_of, depends, paced, tracing, with_vjp
 
 # Fewer tokens in a chunk would make the products slow, and more chunks would slow the tracing.
 _FEWEST_TOKENS = 96
@@ -23,8 +24,6 @@ _MOST_CHUNKS = 32
 # A band of a head's gradient is at most this share of all the logits. Each idles the GPU briefly.
 _BAND_OF_LOGITS = 1 / 8
 _MOST_BANDS = 8
-# By the model's id and whether it is training: why it needs the plain loss, or "" if it does not.
-_verdicts: dict[tuple[int, bool], str] = {}
 
 
 def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
@@ -40,8 +39,6 @@ def loss_by(
     prove: Callable[[Head], str], model: Module, batch: mx.array, lengths: mx.array
 ) -> tuple[mx.array, mx.array]:
     backbone = backbone_of(model)
-    if backbone is None:
-        _decide(model, lambda: "its blocks are not in a module of their own")
     inputs, targets = batch[:, :-1], batch[:, 1:]
     places = mx.arange(1, targets.shape[1] + 1)
     mask = (places >= lengths[:, :1]) & (places <= lengths[:, 1:])
@@ -52,26 +49,27 @@ def loss_by(
         each: mx.array = nn.losses.cross_entropy(logits, targets) * mask
         return each.astype(mx.float32).sum() / divisor
 
-    if backbone is None or _verdicts.get((id(model), model.training)):
+    if backbone is None:
+        tell(model, "its blocks are not in a module of their own")
+        return plain(model(inputs)), count
+    code = HeadCode(model, backbone)
+    if unknown := code.surroundings.unknown:
+        tell(model, f"its head reads `{unknown}`, which may change or hold weights unseen")
         return plain(model(inputs)), count
 
+    # Every call takes the same way, whatever is known already. Ranks trace at different times,
+    # and must gather the same units.
     def run() -> mx.array:
         head = Head(model, backbone, inputs)
-        if _decide(model, lambda: head.obstacle or prove(head)) or head.obstacle:
+        if head.obstacle:
+            tell(model, head.obstacle)
             return plain(head.logits)
+        if reason := verdict(model, head, code, prove):
+            tell(model, reason)
+            return plain(true_logits(head, head.hidden, inputs))
         return _in_chunks(head, [inputs, targets, mask], divisor, model.training and tracing())
 
     return as_call_of(model, run), count
-
-
-def _decide(model: Module, find: Callable[[], str]) -> str:
-    if (key := (id(model), model.training)) not in _verdicts:
-        told = _verdicts.get((id(model), not model.training))
-        _verdicts[key] = reason = find()
-        weakref.finalize(model, _verdicts.pop, key)
-        if reason and not told:
-            warn(f"This model gets the plain loss, which holds all the logits, because {reason}.")
-    return _verdicts[key]
 
 
 def _total(logits: mx.array, targets: mx.array, mask: mx.array) -> mx.array:

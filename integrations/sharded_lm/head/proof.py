@@ -1,4 +1,4 @@
-"""Showing, on a few tokens, that a head gives the same logits in chunks as all at once.
+"""Showing, on a few tokens, that a head gives in chunks the logits of the model's true call.
 
 It runs on made-up weights of the true shapes. The real ones may be sharded over other ranks, or
 be the valueless inputs of a step that is being compiled.
@@ -9,6 +9,7 @@ import math
 import mlx.core as mx
 import numpy as np
 
+from sharded_lm.head.true_call import true_logits_with
 from sharded_lm.head.twin import Head
 
 _ROWS, _TOKENS, _CUT = 2, 3, 4
@@ -31,13 +32,23 @@ def why_inseparable(head: Head) -> str:
     values = np.random.default_rng(0).normal(size=(_ROWS, _TOKENS, *head.hidden.shape[2:]))
     hidden, inputs = mx.array(values).astype(head.hidden.dtype), mx.arange(_ROWS * _TOKENS)
     try:
+        true = true_logits_with(head, hidden, inputs.reshape(_ROWS, _TOKENS), weights)
         whole = head(hidden, inputs.reshape(_ROWS, _TOKENS), weights)
         flat = hidden.reshape(1, -1, *hidden.shape[2:])
         cuts = (slice(_CUT), slice(_CUT, None))
         parts = mx.concatenate([head(flat[:, cut], inputs[None, cut], weights) for cut in cuts], 1)
-        apart = mx.abs(parts.reshape(whole.shape) - whole).max() / mx.abs(whole).max()
-        # Only the order of a product's sums may differ.
-        equal = whole.ndim == 3 and float(apart) <= max(4 * mx.finfo(whole.dtype).eps, 1e-4)
+        copied, separable = _equal(whole, true), _equal(parts, true)
+        mx.eval(copied, separable)
     except Exception as error:
         return f"its head cannot run by itself ({type(error).__name__}: {error})"
-    return "" if equal else "its head's logits for one token depend on the others, or on its place"
+    if not copied:
+        return "a copy of its head gives other logits than the model's own call"
+    if true.ndim != 3 or not separable:
+        return "its head's logits for one token depend on the others, or on its place"
+    return ""
+
+
+def _equal(logits: mx.array, true: mx.array) -> mx.array:
+    apart = mx.abs(logits.reshape(true.shape) - true).max() / mx.abs(true).max()
+    # Only the order of a product's sums may differ.
+    return apart <= max(4 * mx.finfo(true.dtype).eps, 1e-4)

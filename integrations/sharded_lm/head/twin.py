@@ -13,10 +13,12 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn import Embedding, Linear, Module
 
-from sharded_optim.integration import plain_class, random_key
+from sharded_optim.integration import is_mlx_method, plain_class, random_key
 
 # A weight, by its module's id and its key.
 Place = tuple[int, str]
+# The methods that multiply by a weight, whose gradient the loss can then sum in place.
+_PRODUCTS: dict[type, str] = {Linear: "__call__", Embedding: "as_linear"}
 
 
 def backbone_of(model: Any) -> Module | None:
@@ -63,7 +65,9 @@ class Twin:
             self.escapes |= _holds_weights(value)
             return value
         self.escapes |= _holds_weights(vars(value))
-        kind = _twin_class(plain_class(value), value is self.backbone)
+        base = plain_class(value)
+        multiplies = base in _PRODUCTS and is_mlx_method(base, _PRODUCTS[base])
+        kind = _twin_class(base, value is self.backbone, multiplies)
         twin = dict.__new__(kind)
         dict.update(twin, dict.items(value))
         object.__setattr__(twin, "__dict__", vars(value) | {"_twin": (self, value)})
@@ -75,7 +79,7 @@ class Twin:
 
 
 @functools.cache
-def _twin_class(base: Any, is_backbone: bool) -> Any:
+def _twin_class(base: Any, is_backbone: bool, multiplies: bool) -> Any:
     class Copy(base):  # type: ignore[misc]
         def __getitem__(self, key: str) -> Any:
             twin, module = self._twin
@@ -96,8 +100,8 @@ def _twin_class(base: Any, is_backbone: bool) -> Any:
 
     if is_backbone:
         Copy.__call__ = lambda self, *args, **kwargs: self._twin[0].call_backbone(*args, **kwargs)
-    elif base in (Linear, Embedding):
-        setattr(Copy, "__call__" if base is Linear else "as_linear", product)
+    elif multiplies:
+        setattr(Copy, _PRODUCTS[base], product)
     return Copy
 
 
@@ -105,7 +109,7 @@ class Head:
     """One call of the model, split into the backbone's output and a function of that output."""
 
     def __init__(self, model: Module, backbone: Module, inputs: mx.array) -> None:
-        self._model, self._backbone = model, backbone
+        self.model, self.backbone = model, backbone
         self.weights: dict[Place, mx.array] = {}
         # The trainable weights that a layer multiplies by, and those used in any other way.
         self.multiplied: list[Place] = []
@@ -145,11 +149,11 @@ class Head:
         def read(module: Module, key: str) -> mx.array:
             return copy.copy(weights[id(module), key])
 
-        twin = Twin(self._backbone, lambda *_, **__: copy.copy(hidden), read, multiply)
-        return twin.of(self._model)(inputs)
+        twin = Twin(self.backbone, lambda *_, **__: copy.copy(hidden), read, multiply)
+        return twin.of(self.model)(inputs)
 
     def _call_backbone(self, *args: Any, **kwargs: Any) -> Any:
-        hidden = self._backbone(*args, **kwargs)
+        hidden = self.backbone(*args, **kwargs)
         # A copy, because `hidden *= scale` in the head would change the object.
         self._outputs.append(
             (copy.copy(hidden) if isinstance(hidden, mx.array) else None, random_key())

@@ -132,7 +132,7 @@ INSEPARABLE = {
         lambda m, x: m.heads["a"](x), heads=lambda m: {"a": nn.Linear(*[m.args.vocab_size] * 2)}
     ),
     "through a": with_head(lambda m, x: x * m.gains[0], gains=lambda _: [mx.ones(1)]),
-    "a stored function": with_head(
+    "reads `m`": with_head(
         lambda m, x: m.again(x[..., : m.args.hidden_size]),
         again=lambda m: lambda h: m.model.embed_tokens.as_linear(h),
     ),
