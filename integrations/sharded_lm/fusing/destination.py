@@ -72,7 +72,8 @@ def publish(draft: Path, folder: Path) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         files.publish(draft, folder)
         return
-    new = {path.name for path in draft.iterdir()}
+    # On exFAT, macOS keeps the attributes of `x` in a file `._x`, which it moves with `x`.
+    new = {path.name for path in draft.iterdir() if not path.name.startswith("._")}
     old = {name for name in new if os.path.lexists(folder / name)}
     if old and not weights_files(folder):
         raise InputError(

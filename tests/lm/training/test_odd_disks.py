@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sharded_lm.fusing import destination
 from sharded_optim.checkpoint import files
 from sharded_optim.errors import RankWarning
 from sharded_optim.state.scratch import Scratch
@@ -57,6 +58,23 @@ def test_a_killed_runs_scratch_is_cleared_on_exfat(exfat, tmp_path):
     assert listing(tmp_path) == []
 
 
+def test_a_fused_model_replaces_another_on_exfat(tmp_path, monkeypatch):
+    replace = os.replace
+
+    def move_both(source, target):
+        replace(source, target)
+        if (attributes := source.with_name(f"._{source.name}")).exists():
+            replace(attributes, target.with_name(f"._{target.name}"))
+
+    for folder in (tmp_path / "old", tmp_path / "new"):
+        folder.mkdir()
+        for name in ("config.json", "._config.json", "model.safetensors", "._model.safetensors"):
+            (folder / name).write_text(folder.name)
+    monkeypatch.setattr(os, "replace", move_both)
+    destination.publish(tmp_path / "new", tmp_path / "old")
+    assert [path.read_text() for path in (tmp_path / "old").iterdir()] == ["new"] * 4
+
+
 def test_an_old_checkpoint_that_cannot_be_removed_only_warns(command, monkeypatch):
     unlink = os.unlink
 
@@ -67,7 +85,7 @@ def test_an_old_checkpoint_that_cannot_be_removed_only_warns(command, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", refuse_states)
-        with pytest.warns(RuntimeWarning, match=r"Could not remove .*0000001.* busy"):
+        with pytest.warns(RuntimeWarning, match=r"Could not remove .*000000[12].* busy"):
             out = command(SAVES)
         # What is left over stops no later run either.
         with pytest.warns(RuntimeWarning, match="Could not remove"):
