@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx.nn import BatchNorm
 
 from .checkpoint import files
+from .checkpoint.replaced import Replacements
 from .checkpoint.tensorfile import write_lazy
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.attention import fused_attention_fails, unfused_attention
@@ -31,7 +32,6 @@ from .plan import options as declared
 from .plan import sizes
 from .plan.memory import Costs, costs, machine_memory, size_text
 from .plan.rules import inner_optimizers
-from .sharding import Replacements
 from .simulate.estimate import Estimate, Peak
 from .startup import FOR_RUNNING
 from .state import progress

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from mlx.optimizers import Optimizer
 
 from .checkpoint import tensorfile
 from .checkpoint.checkpoints import Checkpoints
+from .checkpoint.replaced import Replacements, Replacer
 from .compat.transforms import Unmapped, from_compile, listening_tuple, tracing
 from .distributed.cluster import Cluster
 from .errors import ClusterError
@@ -45,7 +46,6 @@ _owners: "weakref.WeakValueDictionary[int, Sharding]" = weakref.WeakValueDiction
 
 
 # By module path: the lazy arrays to save in the place of that module's trainable weights.
-Replacements = Mapping[str, Callable[[], dict[str, mx.array]]]
 _ENTERING = "the start of gathered()"
 _LEAVING = "the end of gathered()"
 
@@ -262,9 +262,8 @@ class Sharding:
         self.settle("save_trainable_weights()", gathered_too=True, bearable=FOR_SAVE)
         self.cluster.comm.transport.before_save()
         entries = self.checkpoints.weight_entries()
-        for path, compute in (instead or {}).items():
-            entries = [entry for entry in entries if not entry.name.startswith(f"{path}.")]
-            entries += (tensorfile.computed(f"{path}.{k}", v) for k, v in compute().items())
+        if instead:
+            entries = Replacer(self.store, self.model).entries(entries, instead)
         tensorfile.write(self.cluster, paths, entries, "saving the weights")
 
     def _assemble(self, plan: Plan) -> None:

@@ -1,7 +1,6 @@
 """What mlx-lm's `load_adapters` needs to load a trained model's weights file."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -30,16 +29,18 @@ def needs_merging(model: Module) -> bool:
     return others and bool(adapters_of(model))
 
 
-def merged(model: Module) -> dict[str, Callable[[], dict[str, mx.array]]]:
-    """For each adapter, the weights of the layer that `mlx_lm.fuse` would put in its place."""
+def merged(model: Module) -> dict[str, Callable[[Any], dict[str, mx.array]]]:
+    """For each adapter, how a copy of it gives the layer that `mlx_lm.fuse` would put there."""
 
     def weights(adapter: Any) -> dict[str, mx.array]:
         words = random_words()  # `fuse` makes a new layer, which draws its initial weights.
         fused = dict(tree_flatten(adapter.fuse().parameters()))
         set_random_key(words)
-        return fused
+        # DoRA's magnitudes are float32, and would make the whole layer so.
+        (base,) = bases_of(adapter)
+        return fused | {"weight": fused["weight"].astype(base.weight.dtype)}
 
-    return {path: partial(weights, adapter) for path, adapter in adapters_of(model).items()}
+    return dict.fromkeys(adapters_of(model), weights)
 
 
 def adapter_config(model: Any) -> dict[str, Any] | None:

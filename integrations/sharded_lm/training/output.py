@@ -43,7 +43,7 @@ class Output:
         self.checkpoints = self.folder / CHECKPOINTS
         self._unwritten: list[Callable[[], None]] = []
         # If set, the main weights file has these in the place of the adapters.
-        self.merged: Mapping[str, Callable[[], dict[str, mx.array]]] | None = None
+        self.merged: Mapping[str, Callable[[Any], dict[str, mx.array]]] | None = None
 
     def prepare(self) -> None:
         """Clear away what a killed save left, and fail now if the next could not be written."""
