@@ -16,7 +16,7 @@ from ..compat.arrays import is_float
 from ..compat.fanout import gate_all
 from ..compat.library import indexes_rows, is_lookup
 from ..compat.scheduling import depends
-from ..compat.transforms import Arrays, from_compile, tracing, with_vjp
+from ..compat.transforms import Arrays, from_compile, in_backward, tracing, with_vjp
 from ..errors import warn
 from ..layout.pieces import Tensor
 from ..layout.units import Param, modules_of
@@ -106,6 +106,8 @@ class Engine:
         """The model has new placeholders. At the root, under a transform, a pass begins."""
         self._open.clear()
         self._events += 1
+        units = {param.unit for param in before}
+        self._rerun = units.pop() if len(units) == 1 and in_backward() else None
         if self.backward:
             self.backward.edits.forget_reads()
         if is_root and self.backward is None and tracing() and self.store.plan.trainable:
@@ -193,6 +195,8 @@ class Engine:
         self._regathered: dict[int, dict[Tensor, mx.array]] = {}
         self._input = None
         self._fetched = False
+        # The unit that `mx.checkpoint` is running again. Its backward is next, so needs no replay.
+        self._rerun: str | None = None
 
     def _in_call_of(self, unit: str) -> bool:
         return any(self._unit_of.get(id(module)) == unit for module in self._stack)
@@ -311,7 +315,8 @@ class Engine:
         for other in [other for other in self._open if not self._in_call_of(other)]:
             del self._open[other]
         self._gathers, self._fetched = self._gathers + 1, True
-        transient = tracing() and not all(bucket.kept for bucket in self.units[unit])
+        kept = all(bucket.kept for bucket in self.units[unit])
+        transient = tracing() and not kept and unit != self._rerun
         gathered = Gathered(self._gathers, self._wholes(unit, self._input), transient)
         self._open[unit] = gathered
         if self.backward:
