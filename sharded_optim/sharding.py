@@ -206,6 +206,8 @@ class Sharding:
         self.check_usable(what, gathered_too)
         if tracing():
             raise RuntimeError(f"{what} cannot run inside mx.compile or mx.grad. Call it outside.")
+        if self.sync.compiling:
+            self.status.integrity.note("the first call of a compiled function", Harm.VALUES)
         if objection := self.status.integrity.objection(what, bearable):
             self.cluster.meet(what, error=objection)  # It raises, on the other ranks too.
         if self.proxies:

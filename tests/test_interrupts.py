@@ -282,3 +282,12 @@ def test_a_second_ctrl_c_stops_at_once(capfd):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     with pytest.raises(RuntimeError, match="an update was cut short"):
         loop.step(1)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_trace_that_was_cut_short_is_named_at_the_save(stage, tmp_path):
+    loop = Loop(optim.SGD(0.1), stage, "compiled", combine=lambda _: throw())
+    with pytest.raises(KeyboardInterrupt):
+        loop.step(0)
+    with pytest.raises(RuntimeError, match="first call of a compiled function was cut short"):
+        loop.optimizer.save_checkpoint(tmp_path / "checkpoint")

@@ -13,6 +13,10 @@ from typing import Any
 class Harm(enum.Enum):
     """What is left in part if a change is cut short, worst first, and the way on."""
 
+    VALUES = (
+        "MLX has left the weights and the optimizer's state with no values. Build the model and "
+        "the optimizer again, and load the last checkpoint."
+    )
     SHARDS = (
         "the weights are neither whole nor sharded. Build the model and the optimizer again, and "
         "load the last checkpoint."
@@ -49,20 +53,23 @@ class Integrity:
         # True while `mx.compile` puts a step's results into the model, one array after another.
         self.filling = False
 
+    def note(self, what: str, harm: Harm) -> None:
+        self._unfinished.setdefault(harm, what)
+
     def mend(self, harm: Harm) -> None:
         self._unfinished.pop(harm, None)
 
     @contextlib.contextmanager
     def changing(self, what: str, harm: Harm) -> Iterator[None]:
         harmed = harm in self._unfinished
-        self._unfinished.setdefault(harm, what)
+        self.note(what, harm)
         yield
         if not harmed:
             self.mend(harm)
 
     def objection(self, call: str, bearable: frozenset[Harm]) -> RuntimeError | None:
         if self.filling:
-            self._unfinished.setdefault(Harm.STATE, "the return from a compiled step")
+            self.note("the return from a compiled step", Harm.STATE)
             self.filling = False
         for harm in Harm:
             if harm in self._unfinished and harm not in bearable:

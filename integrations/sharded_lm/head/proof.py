@@ -37,7 +37,9 @@ def why_inseparable(head: Head) -> str:
         flat = hidden.reshape(1, -1, *hidden.shape[2:])
         cuts = (slice(_CUT), slice(_CUT, None))
         parts = mx.concatenate([head(flat[:, cut], inputs[None, cut], weights) for cut in cuts], 1)
-        copied, separable = _equal(whole, true), _equal(parts, true)
+        # Some heads rule tokens out with an infinite logit, which no difference can compare.
+        copied = mx.array_equal(whole, true, equal_nan=True) | _equal(whole, true)
+        separable = _equal(parts, true)
         mx.eval(copied, separable)
     except Exception as error:
         return f"its head cannot run by itself ({type(error).__name__}: {error})"
