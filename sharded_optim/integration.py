@@ -3,16 +3,18 @@
 It is not public: it changes together with the integrations in this repository.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn import BatchNorm
+from mlx.nn import BatchNorm, Module
+from mlx.optimizers import Optimizer
 
 from .checkpoint import files
 from .checkpoint.replaced import Replacements
 from .checkpoint.tensorfile import write_lazy
+from .compat.allocator import MemoryLimit
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.attention import fused_attention_fails, unfused_attention
 from .compat.library import drops_out, is_mlx_method, schedules
@@ -46,6 +48,7 @@ __all__ = [
     "Costs",
     "Estimate",
     "Handle",
+    "MemoryLimit",
     "Partition",
     "Peak",
     "RankWarning",
@@ -76,8 +79,18 @@ __all__ = [
     "uninterrupted",
     "warn",
     "with_vjp",
+    "wrap_as_planned",
     "write_lazy",
 ]
+
+
+def wrap_as_planned(
+    optimizer: Optimizer, model: Module, keywords: Mapping[str, Any], kept: Collection[str]
+) -> ShardedOptimizer:
+    """`ShardedOptimizer(optimizer, model, **keywords)`, keeping the buckets that a plan names."""
+    wrapped = ShardedOptimizer.__new__(ShardedOptimizer)
+    wrapped._wrap(optimizer, model, None, declared.with_defaults(keywords), kept)
+    return wrapped
 
 
 class Handle:

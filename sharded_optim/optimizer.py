@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import metadata
 from pathlib import Path
 from types import FrameType
@@ -15,6 +15,7 @@ import mlx.core as mx
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 
+from .compat.allocator import MemoryLimit
 from .compat.transforms import tracing
 from .distributed.backends import Group
 from .errors import warn
@@ -46,8 +47,19 @@ class ShardedOptimizer(Optimizer):
         group: Group | None = None,
         **given: Unpack[Options],
     ) -> None:
-        self._sharding = start(optimizer, model, group, with_defaults(given))
+        self._wrap(optimizer, model, group, with_defaults(given))
+
+    def _wrap(
+        self,
+        optimizer: Optimizer,
+        model: Module,
+        group: Group | None,
+        options: Options,
+        kept: Collection[str] = (),
+    ) -> None:
+        self._sharding = start(optimizer, model, group, options, kept=kept)
         self._optimizer = optimizer
+        self._limit = MemoryLimit(int(options["memory_budget"] or 0))
         if self._sharding.plan.placeholders and not _trainer_hooks():
             warn(
                 "sharded-optim is not installed, so a trainer's own saves will hold no weights. "
@@ -146,6 +158,7 @@ class ShardedOptimizer(Optimizer):
     def unshard(self) -> None:
         """All ranks: hand the plain model back for good, and free the optimizer's state."""
         self._sharding.unshard()
+        self._limit.lift()
 
     def save_trainable_weights(self, path: str | os.PathLike[str]) -> None:
         """All ranks: stream the trainable weights into one safetensors file on rank 0."""

@@ -1,5 +1,6 @@
 """From a caller's arguments to a sharded model, with the ranks agreeing at each step."""
 
+from collections.abc import Collection
 from typing import Any, TypeVar, Unpack
 
 import mlx.core as mx
@@ -16,7 +17,7 @@ from .layout.partition import Partition
 from .layout.units import survey
 from .plan.buckets import LEAN_MOMENTS, Plan, check_trains
 from .plan.facts import facts_of
-from .plan.memory import fit, footprint, machine_memory, size_text
+from .plan.memory import fit, footprint, keep_named, machine_memory, size_text
 from .plan.options import OPTIONS, Options, check_options, with_defaults
 from .plan.rules import check_optimizer, inner_optimizers
 from .sharding import Sharding, check_unwrapped
@@ -49,8 +50,14 @@ def shard(model: Model, *, group: Group | None = None, **given: Unpack[Options])
 
 
 def start(
-    optimizer: Optimizer, model: Module, group: Group | None, options: Options, trains: bool = True
+    optimizer: Optimizer,
+    model: Module,
+    group: Group | None,
+    options: Options,
+    trains: bool = True,
+    kept: Collection[str] = (),
 ) -> Sharding:
+    """`kept` has the labels of buckets that a planner has chosen to keep gathered."""
     timeouts = OPTIONS["timeout"]
     # A wrong timeout is reported below, once there is a cluster to report it to.
     timeout = options["timeout"] if timeouts.accepts(options["timeout"]) else timeouts.default
@@ -75,6 +82,7 @@ def start(
     comm.may_overlap &= len(set(cluster.share(_WRAPPING, comm.overlaps))) == 1
     with cluster.together(_WRAPPING):
         plan = fit(params, optimizer, comm.partition, options, budgets)
+        keep_named(plan, kept)
         disk = Disk(plan, cluster, options["offload_dir"]) if plan.offloads else None
         sharding = Sharding(optimizer, model, plan, cluster, options, disk)
     cluster.agree(_WRAPPING, _treatments(plan, optimizer))

@@ -1,8 +1,7 @@
 """What a plan costs each rank, in memory and in traffic, and choosing one that fits."""
 
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass, replace
 
 import mlx.core as mx
@@ -245,9 +244,11 @@ def keep_units(plan: Plan, spares: Sequence[int]) -> list[int]:
     return taken
 
 
-def budget_to_keep(held: Footprint, spare: int) -> int:
-    """The budget under which `fit` finds `spare` bytes for keeping units."""
-    return math.ceil((held.total + spare) / _SHARE_OF_BUDGET) + 1
+def keep_named(plan: Plan, labels: Collection[str]) -> None:
+    """Keep gathered the buckets that `keep_units` chose in another plan of the same model."""
+    for bucket in plan.buckets:
+        if bucket.transient and bucket.label in labels:
+            bucket.residence = Residence.KEPT
 
 
 def kept_units(plan: Plan) -> int:

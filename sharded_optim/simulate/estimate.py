@@ -73,11 +73,13 @@ class Estimate:
             param for bucket in self._plan.buckets if bucket.streamed for param in bucket.params
         ]
 
-    def keep(self, spares: Sequence[int]) -> tuple[list[int], list[int] | None]:
-        """Keep units in each rank's spare bytes. Gives what they take, and budgets for them."""
-        held = [memory.footprint(self._plan, rank=rank) for rank in range(len(spares))]
-        kept = memory.keep_units(self._plan, spares)
-        return kept, [*map(memory.budget_to_keep, held, kept)] if any(kept) else None
+    def keep(self, spares: Sequence[int]) -> list[int]:
+        """Keep units in each rank's spare bytes. Returns the bytes that they take."""
+        return memory.keep_units(self._plan, spares)
+
+    def kept(self) -> list[str]:
+        """The labels of the buckets that stay gathered."""
+        return [bucket.label for bucket in self._plan.buckets if bucket.kept]
 
     @property
     def all_kept(self) -> bool:

@@ -9,9 +9,12 @@ import pytest
 
 from sharded_optim import ShardedOptimizer
 from sharded_optim.distributed.chain import Chain
+from sharded_optim.integration import Estimate, wrap_as_planned
 from sharded_optim.plan import memory
+from sharded_optim.plan.options import with_defaults
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import models
+from tests.support.marks import needs_standin
 
 
 def loss(model, tokens):
@@ -60,14 +63,36 @@ def test_auto_follows_the_smallest_machine_and_keeps_the_arithmetic():
     assert run_ranks(2, lambda group: stage(group, [1e9, 1e9], mx.float16)) == [2, 2]
 
 
-def test_budget_to_keep_keeps_just_those_bytes():
+def test_a_planners_choice_keeps_just_those_units():
     with rehearse(4):
+        estimate = Estimate(models.llama(), optim.Adam(1e-5), 4, with_defaults({}), 1)
         plan = ShardedOptimizer(optim.Adam(1e-5), models.llama())._sharding.plan
         block = sum(bucket.gathered_bytes for bucket in plan.units["model.layers.0"])
-        budget = memory.budget_to_keep(memory.footprint(plan), 2 * block)
-        optimizer = ShardedOptimizer(optim.Adam(1e-5), models.llama(), memory_budget=budget)
+        estimate.keep([2 * block])
+        optimizer = wrap_as_planned(optim.Adam(1e-5), models.llama(), {}, estimate.kept())
     kept = [bucket for bucket in optimizer._sharding.plan.buckets if bucket.kept]
     assert block < sum(bucket.gathered_bytes for bucket in kept) <= 2 * block
+
+
+@needs_standin
+def test_a_budget_covers_the_cache_until_the_model_is_handed_back():
+    def most_held(budget):
+        """Each length leaves buffers of its own sizes in the cache."""
+        mx.clear_cache()
+        model, most = models.llama(layers=1, width=128), 0
+        optimizer = ShardedOptimizer(optim.SGD(0.1), model, memory_budget=budget)
+        for rows in range(10, 40, 3):
+            gradients = nn.value_and_grad(model, loss)(model, mx.zeros((rows, 32), mx.int32))[1]
+            optimizer.update(model, gradients)
+            mx.eval(model.state, optimizer.state)
+            most = max(most, mx.get_active_memory() + mx.get_cache_memory())
+        optimizer.unshard()
+        return most
+
+    gc.collect()
+    budget, usual = mx.get_active_memory() + 30 * 10**6, mx.get_memory_limit()
+    assert most_held(budget) <= budget < most_held(None)
+    assert mx.get_memory_limit() == usual
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -4,10 +4,11 @@ Rank 0 plans in a child process, because planning rehearses, and so takes over `
 """
 
 import json
+import math
 import subprocess
 import sys
-from collections.abc import Callable, Collection
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,13 +16,11 @@ import mlx.core as mx
 
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.planning.advice import advise, flags_for
-from sharded_lm.planning.machine import machine_identity
+from sharded_lm.planning.machine import Machine, budgets_of, unused_of
 from sharded_lm.planning.planner import LINK_RATE, MARGIN, Choice, Planner
-from sharded_optim.integration import Cluster, link_rate, machine_memory, size_text
+from sharded_optim.integration import Cluster, link_rate, size_text
 
 _PLANNING = "planning the memory"
-# A CPU reports all of the machine's memory. macOS gives a GPU about this much of it.
-_USABLE_BY_CPU = 0.75
 # A plan that no one asked for gets half of this, or of the time that the other ranks will wait.
 _LONGEST_WAIT = 600
 _WHY = {
@@ -35,47 +34,55 @@ def left_to_us(given: Collection[str]) -> list[str]:
     return [name for name in ("zero_stage", "shares", "offload") if name not in given]
 
 
+@dataclass(frozen=True)
+class Settled:
+    """What the plan decides for this rank."""
+
+    # Keywords of the optimizer, in the place of those that the user gave.
+    keywords: dict[str, Any]
+    # The labels of the buckets to keep gathered.
+    kept: Sequence[str] = ()
+    # The bytes that MLX may hold, its cache included.
+    limit: int | None = None
+
+
 def settle(
     args: SimpleNamespace, free: list[str], cluster: Cluster, say: Callable[[str, str], None]
-) -> dict[str, Any]:
-    """All ranks: the keywords for the optimizer that a plan decides."""
-    cpu = mx.default_device() == mx.cpu
-    mine = [args.memory_budget, machine_memory(), machine_identity(), cpu, args.timeout]
-    given, machines, hosts, on_cpu, timeouts = zip(*cluster.share(_PLANNING, mine))
+) -> Settled:
+    """All ranks."""
+    machines = [Machine(**facts) for facts in cluster.share(_PLANNING, asdict(Machine.here(args)))]
+    has_budget = any(machine.budget for machine in machines)
     automatic = args.zero_stage == "auto"
-    if not args.zero_stage or not (automatic or any(given)):
-        return {}
+    if not args.zero_stage or not (automatic or has_budget):
+        return Settled({})
     # Whoever names no limit and no stage is never stopped by a plan, which could be wrong.
-    asked = any(given) or "zero_stage" not in free
-    if not asked:
-        usable = (_USABLE_BY_CPU if cpu else 1 for cpu in on_cpu)
-        machines = tuple(int(m * u / hosts.count(h)) for m, u, h in zip(machines, usable, hosts))
-    budgets = [own or machine for own, machine in zip(given, machines)]
+    asked = has_budget or "zero_stage" not in free
+    budgets, unused = budgets_of(machines, asked), unused_of(machines)
     if not args.train:
-        return {"memory_budget": budgets[cluster.rank]} if asked else {"stage": 3}
+        if asked:
+            return Settled({"memory_budget": budgets[cluster.rank]}, limit=args.memory_budget)
+        return Settled({"stage": 3})
     free = [n for n in free if automatic and (n != "shares" or cluster.comm.backend.send)]
     rate = link_rate(cluster, 2**19) if automatic and cluster.size > 1 else LINK_RATE
     answer = None
     with cluster.together(_PLANNING):
         if cluster.rank == 0:
+            patience = min(*(machine.timeout for machine in machines), _LONGEST_WAIT) / 2
             answer = _ask_child(
-                [vars(args) | {"ranks": cluster.size}, budgets, free, rate],
-                None if asked else min(*timeouts, _LONGEST_WAIT) / 2,
+                [vars(args) | {"ranks": cluster.size}, budgets, unused, free, rate],
+                None if asked else patience,
             )
     answer = cluster.share(_PLANNING, answer)[0]
     if "error" in answer:
         if asked:
             raise InputError(answer["error"])
         say("plan", f"{answer['error']}. Trying stage 3 all the same")
-        return {"stage": 3}
+        return Settled({"stage": 3})
     choice = Choice(**answer)
-    for line in _explained(choice, args, budgets):
+    for line in _explained(choice, args, choice.budgets):
         say("plan", line)
-    budget = choice.memory_budgets[cluster.rank] if choice.memory_budgets else None
-    return {"stage": choice.stage, "memory_budget": budget} | {
-        "shares": choice.shares,
-        "offload": choice.offload,
-    }
+    keywords = {"stage": choice.stage, "shares": choice.shares, "offload": choice.offload}
+    return Settled(keywords | {"memory_budget": None}, choice.kept, choice.budgets[cluster.rank])
 
 
 def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> list[str]:
@@ -115,14 +122,34 @@ def _ask_child(question: list[Any], seconds: float | None) -> Any:
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def _choose(options: dict[str, Any], budgets: list[int], free: list[str], rate: float) -> Choice:
+def _fastest_in_unused_memory(
+    planner: Planner, args: SimpleNamespace, stages: list[int], unused: list[int]
+) -> Choice | None:
+    """Other programs keep their memory, except for what the run cannot do without."""
+    budgets = planner.budgets(args)
+    if any(room < budget for room, budget in zip(unused, budgets)):
+        planner.budget = list(map(min, budgets, unused))
+        if choice := planner.choose(args, stages):
+            return choice
+        least = planner.peaks(planner.leanest(args), stages[-1])
+        wanted = (max(room, math.ceil(peak * MARGIN)) for room, peak in zip(unused, least))
+        planner.budget = list(map(min, budgets, wanted))
+        if choice := planner.choose(args, stages):
+            return choice
+        planner.budget = budgets
+    return planner.choose(args, stages)
+
+
+def _choose(
+    options: dict[str, Any], budgets: list[int], unused: list[int], free: list[str], rate: float
+) -> Choice:
     args = SimpleNamespace(**options)
     planner = Planner(args, budgets, free, rate)
     stages = planner.stages(args) if args.zero_stage == "auto" else [args.zero_stage]
     if "zero_stage" in free and args.ranks > 1 and mx.default_device() == mx.gpu:
         # There a GPU waits for a slower rank, as it does under stock, and Metal may kill it.
         stages = [stage for stage in stages if stage > 1]
-    if choice := planner.choose(args, stages):
+    if choice := _fastest_in_unused_memory(planner, args, stages, unused):
         return choice
     peak = max(planner.peaks(planner.leanest(args), stages[-1]))
     fix = "lower max_seq_length or num_layers"

@@ -5,7 +5,7 @@ import gc
 import json
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -40,8 +40,10 @@ class Choice:
     bytes_sent: int  # By the rank that sends most.
     bytes_read: int = 0
     kept_units: int = 0
-    # By rank: what to tell `ShardedOptimizer` for it to keep those units.
-    memory_budgets: list[int] | None = None
+    # The labels of their buckets, for the optimizer to keep just those.
+    kept: list[str] = field(default_factory=list)
+    # By rank: the bytes that it was fitted into.
+    budgets: list[int] = field(default_factory=list)
 
     @property
     def peak_bytes(self) -> int:
@@ -176,13 +178,24 @@ class Planner:
     def _filled(self, args: SimpleNamespace, stage: int, peaks: list[int]) -> Choice:
         """With as many units kept as fit."""
         estimate = self.estimate(args, stage)
-        kept, budgets = estimate.keep(self.spares(args, peaks))
+        # The margin is on the whole peak, kept units included.
+        budgets = self.budgets(args)
+        taken = estimate.keep([int(b / MARGIN) - peak for b, peak in zip(budgets, peaks)])
         costs = _costs(estimate, args)
-        moved = max(c.bytes_sent for c in costs), max(c.disk.read for c in costs)
-        peaks = [peak + more for peak, more in zip(peaks, kept)]
-        if budgets and estimate.all_kept:  # Then no unit is in flight, as some were in that peak.
+        peaks = [peak + more for peak, more in zip(peaks, taken)]
+        if any(taken) and estimate.all_kept:  # No unit is in flight, as some were in that peak.
             peaks = self.peaks(args, stage, all_kept=True)
-        return Choice(stage, args.offload, args.shares, peaks, *moved, costs[0].kept_units, budgets)
+        return Choice(
+            stage,
+            args.offload,
+            args.shares,
+            peaks,
+            bytes_sent=max(cost.bytes_sent for cost in costs),
+            bytes_read=max(cost.disk.read for cost in costs),
+            kept_units=costs[0].kept_units,
+            kept=estimate.kept(),
+            budgets=budgets,
+        )
 
     def _build(self, args: SimpleNamespace) -> dict[str, Any]:
         key = _key(args, without=_NOT_BUILT)

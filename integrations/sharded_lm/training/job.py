@@ -31,8 +31,8 @@ from sharded_lm.planning import auto
 from sharded_lm.training import display, folder
 from sharded_lm.training.batches import Weighing
 from sharded_lm.training.run import Run, Settings
-from sharded_optim import ClusterError, ShardedOptimizer, shard
-from sharded_optim.integration import FOR_RUNNING, Cluster, files
+from sharded_optim import ClusterError, shard
+from sharded_optim.integration import FOR_RUNNING, Cluster, MemoryLimit, files, wrap_as_planned
 
 READING = "reading the options and data"
 # These may differ from one machine to the next. What they point to is compared instead.
@@ -44,7 +44,7 @@ _LOCAL_OPTIONS = {
 
 
 class Job:
-    """`held` keeps the output folder's lock."""
+    """`held` keeps the output folder's lock, and the limit on memory."""
 
     def __init__(
         self,
@@ -76,9 +76,9 @@ class Job:
             facts[f"the data in {split}.jsonl"] = f"{rows} rows with hash {digest[:8]}"
         facts |= {"the options left to the automatic choice": str(free)}
         cluster.agree(READING, facts | ({} if self.records else {"the option data": args.data}))
-        self.keywords = options.optimizer_keywords(args) | auto.settle(
-            args, free, cluster, display.say
-        )
+        self.settled = auto.settle(args, free, cluster, display.say)
+        self.keywords = options.optimizer_keywords(args) | self.settled.keywords
+        held.callback(MemoryLimit(self.settled.limit).lift)
 
     def _check(self, findings: Findings) -> None:
         """Each check runs unless a key that it reads is wrong already, and all are reported."""
@@ -174,7 +174,7 @@ class Job:
                     self._write_config()
             trainer.train(model=model, optimizer=optimizer, **keywords)
             return
-        sharded = ShardedOptimizer(optimizer, model, **self.keywords)
+        sharded = wrap_as_planned(optimizer, model, self.keywords, self.settled.kept)
         display.summary(sharded, args.grad_accumulation_steps)
         # `mlx_lm.lora` reads this option and does not pass it on.
         keywords["args"].clear_cache_threshold = getattr(args, "clear_cache_threshold", 0)

@@ -1,4 +1,4 @@
-"""Ranks split a machine's memory only if they are on the same machine."""
+"""Ranks split a machine's memory only if they are on it, and leave other programs theirs."""
 
 import socket
 from types import SimpleNamespace
@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from sharded_lm import plan
 from sharded_lm.inputs import options
-from sharded_lm.planning import auto
+from sharded_lm.planning import auto, machine
 from sharded_optim.integration import Cluster
 from sharded_optim.testing import run_ranks
 from tests.distributed.common import this_rank
+from tests.lm.planning.test_plan import SMALL, write_headers
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def planned_budgets(monkeypatch):
         return questions[-1][1]
 
     monkeypatch.setattr(auto, "_ask_child", ask)
-    monkeypatch.setattr(auto, "machine_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr(machine, "machine_memory", lambda: 16 * 10**9)
     return budgets
 
 
@@ -45,3 +47,22 @@ def test_two_machines_with_one_name_each_plan_on_their_own_memory(planned_budget
     together = planned_budgets(["192.0.2.1", "192.0.2.1"])
     assert min(apart) >= 12 * 10**9
     assert together == [budget // 2 for budget in apart]
+
+
+def test_spare_memory_is_what_no_other_program_uses(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=123))
+    args = plan.parse(["--ranks", "1", "--max-seq-length", "32"])
+    assert machine.unused_of([machine.Machine.here(args)] * 2) == [61, 61]
+
+    write_headers(tmp_path, **SMALL)
+    args.model, args.num_layers, args.batch_size = str(tmp_path), 2, 1
+
+    def choose(unused):
+        return auto._choose(vars(args), [10**10], [unused], args.free, 1e9)
+
+    roomy = choose(10**10)
+    crowded, full = choose(roomy.peak_bytes), choose(1)
+    assert (roomy.offload, crowded.offload, full.offload) == ("none", "frozen", "frozen")
+    # With nothing free it still runs, in the least memory that it can.
+    assert full.kept_units == 0 < crowded.kept_units
+    assert full.peak_bytes < crowded.peak_bytes < roomy.peak_bytes

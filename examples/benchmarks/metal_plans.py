@@ -1,0 +1,127 @@
+"""Plans against real runs on the stand-in for Metal, at sizes where its queue and cache matter.
+
+    scripts/standin python -m examples.benchmarks.metal_plans [seed ...]
+
+Each seeded job gets a budget near what it needs, and the automatic choice. The stand-in allocates
+for large kernels and skips their arithmetic, so the weights that come out mean nothing. Exits
+non-zero if a plan is off by more than 10%, or if a rank's arrays and cache pass its budget.
+"""
+
+import json
+import math
+import random
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from sharded_lm import lora, plan
+from sharded_lm.planning.planner import MARGIN, Planner
+from tests.support import cluster
+from tests.support.skipping import SKIPPING, assume_head_is_proved
+from tests.support.tiny_model import write_model
+
+TOLERANCE = 0.1
+WIDTH = 1024
+SHAPE = {"hidden_size": WIDTH, "intermediate_size": 2816, "num_hidden_layers": 8}
+SHAPE |= {"num_key_value_heads": 4, "vocab_size": 32000, "torch_dtype": "bfloat16"}
+EXTRAS = {
+    "full": ["", "--lean-state", "--offload all --lean-state", "--trainable *"],
+    "LoRA": ["", "--grad-accumulation-steps 2"],
+    "QLoRA": ["", "--offload frozen"],
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    tuning: str
+    head_size: int
+    ranks: int
+    rows: int
+    tokens: int
+    more: str
+    # The budget, as a multiple of the least in which the job fits.
+    room: float
+
+    @classmethod
+    def drawn(cls, seed):
+        rng = random.Random(seed)
+        tuning = rng.choice(["full", "full", "LoRA", "QLoRA"])
+        more = rng.choice(EXTRAS[tuning]) + rng.choice(["", " --grad-checkpoint"])
+        sizes = rng.choice([1, 2]), rng.choice([1, 2]), rng.choice([512, 1024, 2048, 4096])
+        room = math.exp(rng.uniform(0.01, 0.5))
+        return cls(tuning, rng.choice([64, 128]), *sizes, more.strip(), room)
+
+    def flags(self, models, folder):
+        """Writes the data, and the model unless an earlier job has."""
+        quantized = self.tuning == "QLoRA"
+        model = models / f"{self.head_size}-{quantized}"
+        if not model.exists():
+            config = SHAPE | {"num_attention_heads": WIDTH // self.head_size}
+            if quantized:
+                config["quantization"] = {"group_size": 64, "bits": 4}
+            write_model(model, **config)
+        row = json.dumps({"text": "The amber lamp means fog is coming. " * (self.tokens // 4)})
+        batch = self.ranks * self.rows
+        (folder / "train.jsonl").write_text(f"{row}\n" * batch)
+        flags = (
+            f"--train --fine-tune-type {'full' if self.tuning == 'full' else 'lora'} "
+            f"--num-layers -1 --batch-size {batch} --max-seq-length {self.tokens + 1} "
+            f"--iters {4 if 'accumulation' in self.more else 2} --keep-checkpoints 0 {self.more}"
+        )
+        return [*flags.split(), "--model", str(model), "--data", str(folder)]
+
+
+def train(flags):
+    """On a rank: the peak of the whole command, loading and saving included."""
+    assume_head_is_proved()
+    lora.run(flags)
+    return mx.get_peak_memory()
+
+
+def run(job, models, folder):
+    """The choice, its budget, the real peak, and that peak with MLX's cache."""
+    flags = job.flags(models, folder)
+    args = plan.parse([*flags, "--ranks", str(job.ranks)])
+    planner = Planner(args, 0, args.free)
+    least = max(planner.peaks(planner.leanest(args), 3))
+    planner.budget = budget = int(least * MARGIN * job.room)
+    stages = [stage for stage in planner.stages(args) if stage > 1 or job.ranks == 1]
+    choice = planner.choose(args, stages)
+
+    flags += ["--memory-budget", str(budget)]
+    log = folder / "standin.jsonl"
+    env = SKIPPING | {"MLX_STANDIN_LOG": str(log)}
+    peaks = cluster.launch(job.ranks, train, folder, flags, env=env, deadline=550)
+    # The planner's own process has a line too, with a far smaller figure.
+    with_cache = max(json.loads(line)["footprint"] for line in log.read_text().splitlines())
+    return choice, budget, max(peaks), with_cache
+
+
+def main(seeds):
+    columns = ["Tuning", "Head size", "Ranks", "Tokens", "Options", "Choice", "Planned MB"]
+    columns += ["Measured MB", "Error", "With the cache", "Budget"]
+    print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
+    failed = False
+    with tempfile.TemporaryDirectory() as models:
+        for job in map(Job.drawn, seeds):
+            with tempfile.TemporaryDirectory() as folder:
+                choice, budget, peak, with_cache = run(job, Path(models), Path(folder))
+            error = choice.peak_bytes / peak - 1
+            chosen = f"stage {choice.stage}, offload {choice.offload}, {choice.kept_units} kept"
+            cells = [job.tuning, job.head_size, job.ranks, f"{job.rows} x {job.tokens}"]
+            cells += [job.more and f"`{job.more}`", chosen]
+            cells += [f"{choice.peak_bytes / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{error:+.1%}"]
+            cells += [f"{with_cache / 1e6:.0f}", f"{budget / 1e6:.0f}"]
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+            failed |= abs(error) > TOLERANCE or with_cache > budget
+    return failed
+
+
+if __name__ == "__main__":
+    # By its name, which the ranks import.
+    from examples.benchmarks import metal_plans
+
+    sys.exit(metal_plans.main([int(seed) for seed in sys.argv[1:]] or range(20)))
