@@ -69,11 +69,11 @@ def _write(args: Namespace, loaded: Any, draft: Path) -> None:
     save = rebound(utils.save, save_model=shards.save_model)
     rebound(stock.main, parse_arguments=lambda: drafted, load=lambda *_, **__: loaded, save=save)()
     try:
-        _weights_in(draft, args)
+        shards.check_loads(draft, args.trust_remote_code)
     except Exception as error:
         raise InputError(
-            f"mlx-lm could not load the fused model ({str(error)[:200]}), so it was not saved; "
-            "use the base with --adapter-path"
+            f"mlx-lm cannot load the fused model as it is ({str(error)[:200]}), so it was not "
+            "saved; use the base with --adapter-path"
         ) from error
 
 

@@ -9,9 +9,12 @@ from mlx.nn import Module
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from sharded_optim.integration import files, write_lazy
+from sharded_lm.compat.reuse import rebound, varied
+from sharded_optim.integration import files, finish_loads, write_lazy
 
 INDEX = "model.safetensors.index.json"
+# Loading may change a weight by this share, as when rows that were normalized are so again.
+_HARMLESS_CHANGE = 0.02
 
 
 def weights_files(folder: Path) -> list[Path]:
@@ -46,3 +49,21 @@ def save_model(folder: Path, model: Module, **_: Any) -> None:
         model.load_weights(str(folder / name), strict=False)
     index = {"metadata": sizes, "weight_map": dict(sorted(places.items()))}
     files.write_text(folder / INDEX, json.dumps(index, indent=4))
+
+
+def check_loads(folder: Path, trust_remote_code: bool) -> None:
+    """Raises unless mlx-lm loads from `folder` the weights that are stored there.
+
+    Some architectures convert weights as they load them, and may do so a second time.
+    """
+    stored = stored_weights(folder)
+    load = rebound(utils.load_model, mx=varied(mx, load=lambda _: dict(stored)))
+    model = load(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
+    loaded = dict(tree_flatten(model.parameters()))
+    del model  # It would keep each weight that is compared.
+    converted = [name for name in loaded if name in stored and loaded[name] is not stored[name]]
+    for name in converted:
+        want, got = stored.pop(name).astype(mx.float32), loaded.pop(name)
+        finish_loads([want, got])
+        if mx.linalg.norm(got - want) > _HARMLESS_CHANGE * mx.linalg.norm(want):
+            raise ValueError(f"it changes {name} as it loads it")
