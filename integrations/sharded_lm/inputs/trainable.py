@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Module
 from mlx.utils import tree_flatten
 
-from sharded_lm.compat.adapters import adapters_of, bases_of, needs_merging
+from sharded_lm.compat.adapters import bases_of, needs_merging
 from sharded_lm.inputs.errors import InputError, nearest, quote
 
 
@@ -45,17 +44,6 @@ def unfreeze(model: Module, patterns: Sequence[str] | None) -> None:
         raise InputError(
             "--trainable: mlx-lm loads adapters with other weights only if they are merged, and a "
             "quantized base would round the adapters away; start from a model that is not quantized"
-        )
-
-
-def check_not_merged(model: Module, file: str | None) -> None:
-    """mlx-lm would pass over merged layers in silence, and start their adapters from nothing."""
-    adapters = adapters_of(model)
-    saved: Any = mx.load(file) if file and adapters else {}
-    if any(f"{path}.weight" in saved for path in adapters) and needs_merging(model):
-        raise InputError(
-            f"--resume-adapter-file: {file} holds merged layers and no adapters; give a numbered "
-            "file from its folder, or use --resume"
         )
 
 

@@ -17,7 +17,7 @@ from mlx_lm.utils import load
 from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.hub import NetworkError
-from sharded_lm.compat.reuse import rebound
+from sharded_lm.compat.reuse import rebound, varied
 from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting
 from sharded_lm.compat.vocabulary import vocabulary_size
 from sharded_lm.head.loss import loss
@@ -26,7 +26,8 @@ from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.findings import Findings
 from sharded_lm.inputs.notes import notes
 from sharded_lm.inputs.summary import summary
-from sharded_lm.inputs.trainable import check_not_merged, unfreeze
+from sharded_lm.inputs.trainable import unfreeze
+from sharded_lm.inputs.weights import load_adapters, load_start
 from sharded_lm.planning import auto
 from sharded_lm.training import display, folder
 from sharded_lm.training.batches import Weighing
@@ -109,12 +110,8 @@ class Job:
             get_reporting_callbacks=self._callbacks,
             load=self._load,
             load_dataset=self._datasets,
-            train_model=rebound(
-                stock.train_model,
-                train=self._train,
-                CacheDataset=_as_it_is,
-                save_config=lambda *_: None,
-            ),
+            train_model=self._set_up_and_train,
+            load_adapters=load_adapters,
             evaluate_model=self._test,
         )
         try:
@@ -154,6 +151,18 @@ class Job:
         self.prepared = True
         self.cluster.meet("loading the model")
 
+    def _set_up_and_train(self, args: SimpleNamespace, *rest: Any) -> None:
+        train_model = rebound(
+            stock.train_model,
+            train=self._train,
+            CacheDataset=_as_it_is,
+            save_config=lambda *_: None,
+        )
+        if args.fine_tune_type == "full":  # As mlx-lm does, to the copy that it gets below.
+            args.lora_parameters = None
+        # We load the start file ourselves, while the model still has shapes to check it by.
+        train_model(varied(args, resume_adapter_file=None), *rest)
+
     def _train(self, model: Module, optimizer: Optimizer, **keywords: Any) -> None:
         with attention_that_trains(model, self.args.max_seq_length):
             self._train_model(model, optimizer, keywords)
@@ -162,7 +171,9 @@ class Job:
         args = self.args
         unfreeze(model, args.trainable)
         self.merges = needs_merging(model)
-        check_not_merged(model, args.resume_adapter_file)
+        if args.resume_adapter_file is not None:
+            load_start(model, args.resume_adapter_file)
+            display.say("load", f"starting from {args.resume_adapter_file}")
         for note in notes(args, model):
             display.say("note", note)
         self._prepared()
