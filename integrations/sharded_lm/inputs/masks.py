@@ -9,6 +9,8 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
+_HALF_A_CHARACTER = "\ufffd"
+
 
 class Hidden(enum.Enum):
     NOTHING = enum.auto()
@@ -32,7 +34,9 @@ def hidden_part(
     if answer in trained:
         return Hidden.NOTHING
     shared = next(i for i, token in enumerate(prompt) if token != tokens[i])
-    rest = _squeezed(decode(tokens[shared:]))
+    rest = _squeezed(decode(tokens[shared:masked])) + trained
+    if _HALF_A_CHARACTER in rest:  # The mask may end between the bytes of one.
+        rest = _squeezed(decode(tokens[shared:]))
     start = rest.rfind(answer)
     if start < 0:  # The template or the tokenizer has rewritten it, so we cannot tell.
         return Hidden.NOTHING

@@ -100,8 +100,9 @@ def test_a_mask_that_hides_the_whole_answer_is_refused(tried, answer):
         tried([chat("a", LONG), chat("a", answer)], "--mask-prompt", template)
 
 
-def test_a_mask_that_hides_the_start_of_the_answer_gets_a_note(tried):
-    said = tried([chat("a", LONG)], "--mask-prompt", opening("("))[2]
+@pytest.mark.parametrize("answer", [LONG, "\u9727"], ids=["words", "one character of three bytes"])
+def test_a_mask_that_hides_the_start_of_the_answer_gets_a_note(tried, answer):
+    said = tried([chat("a", answer)], "--mask-prompt", opening("("))[2]
     assert "hides the start of the answer: 1, first " in said
 
 
