@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import random
 import signal
@@ -291,3 +292,9 @@ def test_a_trace_that_was_cut_short_is_named_at_the_save(stage, tmp_path):
         loop.step(0)
     with pytest.raises(RuntimeError, match="first call of a compiled function was cut short"):
         loop.optimizer.save_checkpoint(tmp_path / "checkpoint")
+
+
+def test_an_assignment_by_a_call_is_not_taken_for_a_compiled_steps(tmp_path):
+    loop = stepped("stage 3", tmp_path)
+    operator.setitem(loop.model.first, "note", "text")
+    assert saved(loop, tmp_path / "checkpoint")

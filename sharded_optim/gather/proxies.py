@@ -69,6 +69,19 @@ class Proxies:
         """Whether `value` may be meant as a placeholder, and not as forward's stand-in weight."""
         return getattr(value, "shape", None) == param.read().shape and not self.engine.in_call
 
+    def _is_filling(self, module: Module, key: str, value: Any) -> bool:
+        """Whether `mx.compile` is putting back a step's results. It assigns every key in turn.
+
+        Our own state comes after the model's children, and there `StepSync` notes the end.
+        """
+        if module is self.model:
+            return False
+        if param := self.engine.sites.get(id(module), {}).get(key):
+            puts_back = self._is_rebinding(param, value)
+        else:
+            puts_back = isinstance(value, dict | list) and value is dict.get(module, key)
+        return puts_back and not tracing()
+
     def shown(self, module: Module, tree: Any, real: bool = False) -> Any:
         """The module's `tree`, with guarded placeholders or, if `real`, gathered weights."""
         if module is self.model:
@@ -128,10 +141,9 @@ class Proxies:
                 return self[key] if key in self else default  # noqa: SIM401
 
             def __setitem__(self, key: str, value: Any) -> None:
-                # Our own state comes after the model's children, and `StepSync` then resets this.
-                if not (integrity.filling or self is proxies.model or by_statement()):
-                    integrity.filling = not tracing()
                 param = sites.get(id(self), {}).get(key)
+                if not integrity.filling and not by_statement():
+                    integrity.filling = proxies._is_filling(self, key, value)
                 if not param or proxies._read is Param.read:
                     base.__setitem__(self, key, value)
                 elif not proxies._is_rebinding(param, value):
