@@ -46,13 +46,14 @@ def compiled_step(model, optimizer):
         optimizer.update(model, nn.average_gradients(gradients))
         return loss
 
-    return lambda length=2: mx.eval(step(mx.ones((1, length + 1), mx.int32)), state)
+    # Metal's fused attention has no gradient on 8 tokens or fewer.
+    return lambda length=9: mx.eval(step(mx.ones((1, length + 1), mx.int32)), state)
 
 
-def measure(stage, kind="all", layers=4, dtype=mx.float32, steps=1, **keywords):
+def measure(stage, kind="all", layers=4, dtype=mx.float32, steps=1, width=WIDTH, **keywords):
     """Bytes between steps, the peak of a step, and the bytes of the whole model."""
     before = active()
-    model = models.tuned(models.llama(layers, WIDTH, dtype=dtype), kind)
+    model = models.tuned(models.llama(layers, width, dtype=dtype), kind)
     size = nbytes(model.parameters())
     step = compiled_step(model, wrap(optim.AdamW(1e-5), model, stage, **keywords))
     step()
@@ -74,8 +75,9 @@ def rehearsed(ranks, *args, **keywords):
 )
 def test_state_between_steps_falls_as_one_over_n(stage, master_dtype, whole, sharded):
     for ranks in (2, 8):
+        # Wide enough that Metal's 16 kB pages are small beside the shards.
         between, _, size = rehearsed(
-            ranks, stage, layers=2, dtype=mx.bfloat16, master_dtype=master_dtype
+            ranks, stage, layers=2, width=512, dtype=mx.bfloat16, master_dtype=master_dtype
         )
         assert between / (size / 2) == pytest.approx(whole + sharded / ranks, rel=0.02)
 
@@ -195,7 +197,7 @@ def test_a_bare_trainers_save_is_freed_before_the_next_step(tmp_path):
     def batches(**_):
         while True:
             mx.reset_peak_memory()  # After the save, and before the step.
-            yield mx.ones((1, 3), mx.int32), mx.array([[0, 2]])
+            yield mx.ones((1, 10), mx.int32), mx.array([[0, 9]])
 
     with rehearse(2):
         model = models.llama(8, WIDTH)

@@ -1,11 +1,14 @@
 """The stand-in's fused primitives agree with MLX's CPU graphs, and it refuses what Metal does."""
 
 import io
+import json
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 
+from tests.support import cluster
 from tests.support.marks import needs_standin
 
 pytestmark = needs_standin
@@ -66,3 +69,16 @@ REFUSED = {
 def test_it_refuses_what_metal_does(name):
     with pytest.raises((RuntimeError, ValueError)):
         mx.eval(REFUSED[name]())
+
+
+def a_product_and_a_sum():
+    x = mx.array(np.zeros((1000, 1000), np.float32))
+    mx.eval(x @ x, x + x)
+
+
+def test_with_a_speed_a_kernel_takes_its_flops_or_its_bytes(tmp_path):
+    env = {"MLX_STANDIN_TFLOPS": "1", "MLX_STANDIN_BANDWIDTH": "1e10"}
+    env |= {"MLX_STANDIN_SKIP_ABOVE": "1000", "MLX_STANDIN_LOG": str(tmp_path / "log.json")}
+    cluster.launch(1, a_product_and_a_sum, tmp_path, env=env)
+    seconds = json.loads((tmp_path / "log.json").read_text())["busy_seconds"]
+    assert seconds == pytest.approx(2e9 / 1e12 + 12e6 / 1e10, rel=0.01)
