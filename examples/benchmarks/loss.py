@@ -12,7 +12,7 @@ from mlx_lm.tuner.trainer import default_loss
 
 import sharded_lm
 
-TOKENS, WIDTH, VOCABULARY = 2048, 576, 49152  # SmolLM2-135M's.
+TOKENS, WIDTH = 2048, 576  # SmolLM2-135M's width.
 
 
 class Block(nn.Module):
@@ -31,13 +31,17 @@ class Block(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--words", type=int, default=49152, help="the size of the vocabulary")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    args = parser.parse_args()
+    repeats, words, dtype = args.repeats, args.words, getattr(mx, args.dtype)
     model = llama.Model(
-        llama.ModelArgs("llama", WIDTH, 1, 1, 9, 1e-5, VOCABULARY, tie_word_embeddings=False)
+        llama.ModelArgs("llama", WIDTH, 1, 1, 9, 1e-5, words, tie_word_embeddings=False)
     )
     model.model.layers = [Block()]
     model.model.embed_tokens.freeze()
-    batch = mx.random.randint(0, VOCABULARY, (1, TOKENS + 1)), mx.array([[0, TOKENS]])
+    model.set_dtype(dtype)
+    batch = mx.random.randint(0, words, (1, TOKENS + 1)), mx.array([[0, TOKENS]])
     mx.eval(model.parameters(), batch)
     for head in ("trained", "frozen"):
         if head == "frozen":
@@ -57,7 +61,7 @@ def main() -> None:
                 added[index] = mx.get_peak_memory() - mx.get_active_memory()
                 del results
         ours, plain = (statistics.median(times[1:]) for times in seconds)
-        arrays = [nbytes / (4 * TOKENS * VOCABULARY) for nbytes in added]
+        arrays = [nbytes / (dtype.size * TOKENS * words) for nbytes in added]
         print(
             f"{head} head: adds {arrays[0]:.2f} logits arrays, against {arrays[1]:.2f}; "
             f"takes {ours:.2f} s, {ours / plain:.2f} of the plain loss's time"

@@ -110,6 +110,8 @@ def train(flags, rehearsed):
 def on_ranks(count, function, folder, *arguments):
     blas = ctypes.util.find_library("openblas") if sys.platform == "linux" else None
     env = {"LD_PRELOAD": blas, "OPENBLAS_NUM_THREADS": "1"} if blas else {}
+    # On the stand-in for Metal, the host then queues ahead at these small sizes as it does at any.
+    env["MLX_STANDIN_DELAY"] = "0.02"
     return cluster.launch(count, function, folder, *arguments, env=env, deadline=550)
 
 

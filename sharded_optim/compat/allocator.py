@@ -15,7 +15,7 @@ _limit_before = 0
 
 
 class MemoryLimit:
-    """In force until `lift` is called, or the object is dropped. A CPU's cache is small anyway."""
+    """In force until `lift`, the end of a `with`, or the object's own. A CPU's cache is small."""
 
     def __init__(self, budget: int | None) -> None:
         limited = budget if mx.default_device().type == mx.gpu else None
@@ -23,6 +23,11 @@ class MemoryLimit:
             _add(limited)
         self.lift = weakref.finalize(self, _remove, limited)
         self.lift.atexit = False
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        self.lift()
 
 
 def _add(budget: int) -> None:

@@ -79,7 +79,7 @@ class Job:
         cluster.agree(READING, facts | ({} if self.records else {"the option data": args.data}))
         self.settled = auto.settle(args, free, cluster, display.say)
         self.keywords = options.optimizer_keywords(args) | self.settled.keywords
-        held.callback(MemoryLimit(self.settled.limit).lift)
+        held.enter_context(MemoryLimit(self.settled.limit))
 
     def _check(self, findings: Findings) -> None:
         """Each check runs unless a key that it reads is wrong already, and all are reported."""

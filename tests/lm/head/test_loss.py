@@ -16,7 +16,9 @@ import sharded_lm
 from sharded_lm.head import loss as chunked
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
+from tests.support.marks import needs_standin
 from tests.support.parity import assert_same_run, loop_run, trainer_run
+from tests.support.skipping import SKIPPING, assume_head_is_proved
 from tests.zoo.configs import CONFIGS, UNTRAINABLE, build
 
 
@@ -171,6 +173,11 @@ def test_compiled_under_the_trainer_on_real_ranks(tmp_path):
     cluster.launch(2, under_the_trainer, tmp_path)
 
 
+def skip_blocks(model):
+    for block in model.layers:
+        block.__class__ = type("Skip", (type(block),), {"__call__": lambda _, x, *a, **k: x})
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_at_2048_tokens_it_adds_less_than_a_quarter_of_the_logits(training, monkeypatch):
     monkeypatch.undo()
@@ -179,9 +186,7 @@ def test_at_2048_tokens_it_adds_less_than_a_quarter_of_the_logits(training, monk
     def peak(loss, vocabulary):
         # Attention would hide the loss's peak behind its own, so the blocks are left out.
         model = models.llama(1, width=16, vocab=vocabulary).train(training)
-        model.layers[0].__class__ = type(
-            "Skip", (type(model.layers[0]),), {"__call__": lambda _, x, *a, **k: x}
-        )
+        skip_blocks(model)
         mx.eval(model.parameters())
         step = functools.partial(loss, model)
         if training:
@@ -194,6 +199,33 @@ def test_at_2048_tokens_it_adds_less_than_a_quarter_of_the_logits(training, monk
 
     logits = 2048 * vocabulary * 4
     assert peak(sharded_lm.loss, vocabulary) < logits / 4 < logits < peak(default_loss, vocabulary)
+
+
+def logits_arrays_added(words, width):
+    """On a rank: by a pass over 2,048 tokens, with a trained head and then with a frozen one."""
+    assume_head_is_proved()
+    model, added = models.llama(1, width, tied=False, dtype=mx.bfloat16, vocab=words), []
+    skip_blocks(model)
+    model.model.embed_tokens.freeze()
+    rows = mx.ones((1, 2049), mx.int32), mx.array([[0, 2048]])
+    for _ in range(2):
+        step = nn.value_and_grad(model, functools.partial(sharded_lm.loss, model))
+        mx.eval(model.parameters())
+        mx.synchronize()
+        mx.reset_peak_memory()
+        mx.eval(results := mx.compile(step, model.state, model.state)(*rows))
+        mx.synchronize()
+        added.append((mx.get_peak_memory() - mx.get_active_memory()) / (2048 * words * 2))
+        del results
+        model.lm_head.freeze()
+    return added
+
+
+@needs_standin
+@pytest.mark.parametrize(("words", "width"), [(32000, 1024), (151936, 2560)])
+def test_on_metals_queue_it_adds_at_most_half_of_the_logits(words, width, tmp_path):
+    env = SKIPPING | {"MLX_STANDIN_DELAY": "0.001"}
+    assert max(cluster.launch(1, logits_arrays_added, tmp_path, words, width, env=env)[0]) <= 0.5
 
 
 @pytest.mark.slow

@@ -13,10 +13,12 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.models import llama
 
+from examples.benchmarks import metal_plans
 from examples.benchmarks import plan_accuracy as accuracy
 from sharded_lm import plan
 from sharded_lm.planning.advice import advise, longest_row
 from sharded_lm.planning.planner import MARGIN, Planner
+from tests.support.marks import needs_standin
 from tests.support.tiny_model import CONFIG, DATA, write_model
 
 FULL = "--fine-tune-type full --num-layers -1"
@@ -251,7 +253,6 @@ def test_bad_input_is_one_line(damage, more, expected, tmp_path):
     assert "\n" not in caught.value.code
 
 
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
 @pytest.mark.parametrize(
     "run",
     [
@@ -267,7 +268,6 @@ def test_planned_peak_is_within_a_tenth_of_the_measured_one(run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
 def test_the_automatic_choice_stays_within_each_ranks_budget():
     assert list(accuracy.automatic([1])) == [True]
 
@@ -279,7 +279,6 @@ def test_the_published_tables_hold():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the plan has been checked on CPU only")
 def test_a_base_that_is_kept_costs_its_size_once(tmp_path, monkeypatch):
     wide = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 6}
     monkeypatch.setitem(
@@ -294,3 +293,11 @@ def test_a_base_that_is_kept_costs_its_size_once(tmp_path, monkeypatch):
     print(f"of the base: planned {choice.peak_bytes / base:.3f}, measured {measured / base:.3f}")
     assert choice.kept_units == 7 and measured <= 1.2 * base
     assert choice.peak_bytes == pytest.approx(measured, rel=accuracy.TOLERANCE)
+
+
+@needs_standin
+def test_on_metals_queue_a_run_matches_its_plan_and_holds_its_cache_in_its_budget(tmp_path):
+    job = metal_plans.Job("QLoRA", 64, ranks=1, rows=1, tokens=2048, more="", room=1.01)
+    choice, budget, peak, with_cache = metal_plans.run(job, tmp_path, tmp_path)
+    assert choice.peak_bytes == pytest.approx(peak, rel=metal_plans.TOLERANCE)
+    assert peak < with_cache <= budget
