@@ -131,7 +131,8 @@ def _gathered(cluster: Cluster, entries: Sequence[Entry]) -> Iterator[list[mx.ar
             if current != (entry.layout, index):
                 yield chunks
                 current, flat = (entry.layout, index), entry.read(index)
-                finish_loads([flat])
+                if comm.size == 1 or comm.overlaps:  # It orders transfers, so all ranks or none.
+                    finish_loads([flat])
                 if entry.layout.partition.ranks > 1:
                     flat = comm.gather(flat, entry.name, entry.dtype)
                 comm.chain.evaluate(flat)

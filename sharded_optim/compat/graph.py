@@ -13,7 +13,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -91,10 +91,19 @@ class Graph:
         return self._values[address]
 
 
-def sources_of(outputs: Sequence[mx.array], name: str) -> list[mx.array]:
-    """The unevaluated arrays behind `outputs` that the operation `name` makes from no inputs."""
-    _, size_at, inputs_at = _offsets()
-    names = _primitive_names(outputs)
+def sources_of(
+    outputs: Sequence[mx.array], wanted: Callable[[str, Stream], bool], before: str = ""
+) -> list[mx.array]:
+    """The nearest unevaluated arrays behind `outputs` whose operation and stream are `wanted`.
+
+    The search does not pass the operation `before`. Where this release's graphs cannot be read,
+    it finds none.
+    """
+    try:
+        _, size_at, inputs_at = _offsets()
+    except ValueError:
+        return []
+    labels = _primitive_labels(outputs)
     pending = [bytes(node_pointer(array)) for array in outputs]
     seen, found = set[bytes](), []
     while pending:
@@ -104,10 +113,14 @@ def sources_of(outputs: Sequence[mx.array], name: str) -> list[mx.array]:
         seen.add(handle)
         desc = ctypes.string_at(struct.unpack_from("Q", handle)[0], _DESC_BYTES)
         (primitive,) = struct.unpack_from("Q", desc, size_at + 16)
-        inputs = _vector(desc, inputs_at)
-        if not inputs and names.get(primitive) == name:
+        if not primitive:
+            continue
+        if wanted(labels[primitive], _stream_of(primitive)):
             found.append(_array_of(handle))
-        pending += (inputs[at : at + _HANDLE_BYTES] for at in range(0, len(inputs), _HANDLE_BYTES))
+        elif labels[primitive] != before:
+            inputs = _vector(desc, inputs_at)
+            for start in range(0, len(inputs), _HANDLE_BYTES):
+                pending.append(inputs[start : start + _HANDLE_BYTES])
     return found
 
 
@@ -145,9 +158,13 @@ def _handles(desc: bytes, offset: int) -> list[int]:
 
 
 def _primitive_names(outputs: Sequence[mx.array]) -> dict[int, str]:
+    return {at: label.partition(" ")[0] for at, label in _primitive_labels(outputs).items()}
+
+
+def _primitive_labels(outputs: Sequence[mx.array]) -> dict[int, str]:
     dot = io.StringIO()
     mx.export_to_dot(dot, *outputs)
-    return {int(at): name for at, name in re.findall(r'(\d+) \[label ="(\w+)', dot.getvalue())}
+    return {int(at): name for at, name in re.findall(r'(\d+) \[label ="([\w ]+)', dot.getvalue())}
 
 
 def _peek(address: int, size: int) -> bytes:

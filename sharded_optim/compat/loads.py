@@ -4,7 +4,6 @@
 them at once, so a GPU that is to cast, stack or fuse them waits for the disk.
 """
 
-import contextlib
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -14,14 +13,12 @@ from .scheduling import awaited, depends
 
 
 def finish_loads(arrays: Sequence[mx.array]) -> None:
-    """Read now all that `arrays` are lazily made from, and compute nothing else."""
+    """Do now the reads and transfers that a GPU would wait for, in computing `arrays`."""
     if mx.default_device().type == mx.cpu:
         return
-    loads: list[mx.array] = []
-    # Where this release's graphs cannot be read, the GPU waits as it does in any MLX program.
-    with contextlib.suppress(ValueError):
-        loads = sources_of(arrays, "Load")
-    mx.eval(loads)
+    # One at a time, so that any transfers have the same order on every rank.
+    for source in sources_of(arrays, lambda _, stream: not stream.on_gpu):
+        mx.eval(source)
 
 
 def once_read(load: mx.array, stream: mx.Stream) -> mx.array:
@@ -30,4 +27,13 @@ def once_read(load: mx.array, stream: mx.Stream) -> mx.array:
         return load
     with mx.stream(stream):
         ready = awaited(load, [])
-    return depends([mx.array(0), load], [ready])[1]
+    return on_this_stream(depends([load], [ready])[0])
+
+
+def on_this_stream(array: mx.array) -> mx.array:
+    """`array` with no copy and no gradient, such that an `mx.depends` of it runs on this stream.
+
+    That takes the stream of the first input that is still to be computed. On the transfers' stream
+    it would queue behind them, and a GPU that used its result would wait for them all.
+    """
+    return mx.stop_gradient(array)

@@ -1,9 +1,11 @@
 """Gather and reduce-scatter, built from what a transport has, and kept in order by the chain."""
 
 import functools
+from typing import Any
 
 import mlx.core as mx
 
+from ..compat.graph import sources_of
 from ..compat.scheduling import awaited, depends
 from ..compat.transforms import Arrays
 from ..layout.partition import Partition
@@ -58,6 +60,23 @@ class Collectives:
         self.chain.turn, *arrays = depends([mx.array(0), *arrays], [ready])
         self.chain.follow([self.chain.turn])
         return list(arrays)
+
+    def await_sums(self, gradients: Arrays) -> None:
+        """`chain.follow`, with the host waiting for any `all_sum` of the trainer's on the way.
+
+        The trainer has already built the sums and what divides them. So all that we can do is to
+        have a wait for the sums queued before the rest.
+        """
+        sums: list[mx.array] = []
+        if self.size > 1 and self.overlaps:
+            # Backward hands out its gradients through `mx.depends`, so the search ends there.
+            sums = sources_of(gradients, lambda name, _: name == "Sum AllReduce", before="Depends")
+        if not sums:
+            self.chain.follow(gradients)
+            return
+        with mx.stream(self.stream):
+            summed: Any = mx.depends(mx.array(0), sums)
+            self.chain.follow([awaited(awaited(summed, []), gradients)])
 
     def gather(self, shard: mx.array, label: str, dtype: mx.Dtype | None = None) -> mx.array:
         """The whole piece of which this is a shard, cast to `dtype` before it travels."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import mlx.core as mx
 from mlx.nn import Module
 
+from ..compat.loads import on_this_stream
 from ..compat.scheduling import depends
 from ..compat.transforms import Arrays
 from ..layout.pieces import Tensor
@@ -44,6 +45,7 @@ def fetch_unit(
     for bucket, own in zip(moving, parts):
         own = [next(handed) for _ in own]
         if bucket.streamed:
+            own = [on_this_stream(read) for read in own]
             wholes |= {p: read.astype(bucket.compute_dtype) for p, read in zip(bucket.params, own)}
         else:
             wholes |= bucket.layout.unpack(own)

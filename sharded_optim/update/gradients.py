@@ -39,7 +39,10 @@ class Update:
     def __call__(self, gradients: dict[Tensor, mx.array]) -> None:
         """Apply what `accept` returned."""
         # One node in front of the trainer's all_sums gives them one order on every rank.
-        self.comm.chain.follow(list(gradients.values()))
+        if self.plan.stage > 1:
+            self.comm.await_sums(list(gradients.values()))
+        else:
+            self.comm.chain.follow(list(gradients.values()))
         gradients = dict(zip(gradients, all_after(list(gradients.values()), self.comm.chain.tail)))
         shards, samples = self._resident_shards(gradients)
         factors, norm, counted = self._agree(gradients, shards, samples)

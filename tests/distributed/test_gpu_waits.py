@@ -10,16 +10,19 @@ import subprocess
 from itertools import islice
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
 from mlx_lm import load
 from mlx_lm.tuner import trainer
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from sharded_lm import fuse, lora
 from sharded_lm.compat import saves
 from sharded_lm.training import job, run
 from sharded_optim import ShardedOptimizer
 from sharded_optim.checkpoint import tensorfile
+from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.state import loading, store
 from tests.support import cluster, models, parity
 from tests.support.marks import needs_standin, slow
@@ -27,8 +30,9 @@ from tests.support.tiny_model import DATA, write_model
 
 pytestmark = needs_standin
 
-# A command buffer of these models takes under 3 ms, so this rank is over ten times slower.
+# Added to each command buffer, of which these tiny models fill one in a few milliseconds.
 SLOW_RANK = {"MLX_STANDIN_DELAY": "0.04"}
+SLOWER_RANK = {"MLX_STANDIN_DELAY": "0.2"}
 SLOW_DISK, SLOW_LINK = {"SLOW_DISK": "0.5"}, {"SLOW_LINK": "0.5"}
 # Below one slow read or send, and so also below the second that is promised.
 LONGEST_WAIT = 0.4
@@ -67,6 +71,7 @@ def let_the_gpu_wait():
     """The control: takes away what makes the host wait."""
     loading.finish_loads = tensorfile.finish_loads = lambda arrays: None
     loading.once_read = store.once_read = lambda load, stream: load
+    Collectives.await_sums = lambda self, gradients: self.chain.follow(gradients)
     saves.keep_in_step = lambda handle: None
     run.ending_in_a_meeting = job.ending_in_a_meeting = without_a_meeting
 
@@ -101,7 +106,7 @@ RUNS = [
     "--zero-stage 3 --offload frozen",
     "--zero-stage 3 --offload frozen --trainable *.embed_tokens",
     f"--zero-stage 2 {FULL}",
-    f"--zero-stage 3 {FULL} --shares 1,3",
+    f"--zero-stage 3 {FULL} --shares 1,3 --compute-dtype bfloat16",
     f"--zero-stage 2 {FULL} --offload all --optimizer muon",
     f"--zero-stage 3 {FULL} --offload all --lean-state --grad-accumulation-steps 2",
 ]
@@ -125,7 +130,7 @@ def test_the_command_keeps_no_gpu_waiting_for_a_transfer(slowed, flags, longest_
 @pytest.mark.parametrize(
     ("slowed", "flags", "least"),
     [
-        ({"MLX_STANDIN_DELAY": "0.15"}, RUNS[0], 1),
+        (SLOWER_RANK, RUNS[0], 1),
         (SLOW_DISK, f"--zero-stage 3 {FULL} --offload all", LONGEST_WAIT),
     ],
     ids=["rank", "disk"],
@@ -140,12 +145,40 @@ def test_a_gpu_waits_in_the_command_if_the_host_does_not(
 @pytest.mark.slow
 @pytest.mark.parametrize(("stage", "kind"), [(2, "lora"), (2, "all"), (3, "lora"), (3, "all")])
 def test_the_bare_trainer_keeps_no_gpu_waiting_for_a_slow_rank(stage, kind, longest_wait):
-    assert longest_wait(2, SLOW_RANK, bare_trainer, stage, kind) < 1
+    assert longest_wait(2, SLOWER_RANK, bare_trainer, stage, kind) < 1
 
 
 @pytest.mark.slow
 def test_a_gpu_waits_in_the_bare_trainer_if_the_host_does_not(longest_wait):
-    assert longest_wait(2, SLOW_RANK, bare_trainer, 2, "all", True) > 1
+    assert longest_wait(2, SLOWER_RANK, bare_trainer, 2, "all", True) > 1
+
+
+def adapters_by_hand(compiled, control):
+    """Two updates of many resident gradients, which the loop sums in several messages."""
+    if control:
+        let_the_gpu_wait()
+    model = models.llama(layers=3, width=64, hidden=512)
+    model.freeze()
+    linear_to_lora_layers(model, 3, {"rank": 4, "scale": 4.0, "dropout": 0.0})
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, stage=2)
+    assert not optimizer._sharding.plan.placeholders
+    state = [model.state, optimizer.state]
+
+    def step(tokens):
+        gradients = nn.value_and_grad(model, lambda: model(tokens).square().mean())()[1]
+        optimizer.update(model, nn.average_gradients(gradients, all_reduce_size=50_000))
+
+    step = mx.compile(step, state, state) if compiled else step
+    for _ in range(2):
+        step(mx.arange(12)[None] + mx.distributed.init().rank())
+        mx.eval(state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compiled", "control"), [(True, False), (False, False), (True, True)])
+def test_summing_adapters_keeps_no_gpu_waiting_for_the_link(compiled, control, longest_wait):
+    waited = longest_wait(2, SLOW_LINK, adapters_by_hand, compiled, control)
+    assert (waited > LONGEST_WAIT) == control
 
 
 def write_experts(folder):
@@ -168,7 +201,7 @@ def load_and_use_gathered(folder, control):
     model = models.tuned(load(folder, lazy=True)[0], "lora")
     optimizer = ShardedOptimizer(optim.SGD(0.1), model, offload="frozen", offload_dir="scratch")
     with optimizer.gathered():
-        mx.eval(model.model.embed_tokens.weight * 2)
+        mx.eval(model(mx.arange(12)[None]))
 
 
 @pytest.mark.parametrize("control", [False, slow(True)])
