@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import os
 import random
 import signal
@@ -12,9 +11,11 @@ import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 import pytest
+from mlx_lm.tuner.lora import LoRALinear
 
 import sharded_optim
 from sharded_optim import ClusterError, ShardedOptimizer
+from sharded_optim.state.integrity import Integrity
 from sharded_optim.testing import run_ranks
 from tests.support import models
 from tests.support.loops import Loop
@@ -99,7 +100,7 @@ def enter_and_leave(loop):
         pass
 
 
-@pytest.mark.parametrize("points", POINTS)
+@pytest.mark.parametrize("points", [6, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("strike", [throw, press_ctrl_c])
 @pytest.mark.parametrize("setup", SETUPS)
 def test_an_update_is_whole_or_cannot_be_saved(setup, strike, points, tmp_path):
@@ -145,8 +146,10 @@ def test_a_pass_that_is_taken_again_gives_the_same_update_or_is_refused(setup, p
 @pytest.mark.parametrize("setup", ["stage 1", "stage 3"])
 def test_a_compiled_step_is_whole_or_cannot_be_saved(setup, points, tmp_path):
     def adapted():
-        model = models.Net()
-        model.first.freeze()
+        """Small adapters stay in the model, apart from the rest of the state."""
+        model = models.Net(width=400).freeze()
+        for block in model.blocks:
+            block.layers[1] = LoRALinear.from_base(block.layers[1], r=1, scale=1.0)
         return model
 
     loop = Loop(optim.SGD(0.1, momentum=0.9), mode="compiled", model=adapted(), **SETUPS[setup])
@@ -294,7 +297,7 @@ def test_a_trace_that_was_cut_short_is_named_at_the_save(stage, tmp_path):
         loop.optimizer.save_checkpoint(tmp_path / "checkpoint")
 
 
-def test_an_assignment_by_a_call_is_not_taken_for_a_compiled_steps(tmp_path):
-    loop = stepped("stage 3", tmp_path)
-    operator.setitem(loop.model.first, "note", "text")
-    assert saved(loop, tmp_path / "checkpoint")
+def test_the_checks_notice_half_a_change_that_is_saved(monkeypatch, tmp_path):
+    monkeypatch.setattr(Integrity, "objection", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"^\d+"):  # The point, so not a later assertion.
+        test_an_update_is_whole_or_cannot_be_saved("on disk", throw, 6, tmp_path)

@@ -31,7 +31,6 @@ class Proxies:
     def __init__(self, engine: Engine, state: Callable[[], Any], check: Callable[[], None]) -> None:
         self.engine, self.model = engine, engine.model
         self._state, self._check = state, check
-        self._integrity = engine.sync.status.integrity
         # May put real weights in the result of `model.trainable_parameters()`, for a save.
         self.for_save: Callable[[Any], Any] | None = None
         self._read: Callable[[Param], mx.array] = engine.read
@@ -68,19 +67,6 @@ class Proxies:
     def _is_rebinding(self, param: Param, value: Any) -> bool:
         """Whether `value` may be meant as a placeholder, and not as forward's stand-in weight."""
         return getattr(value, "shape", None) == param.read().shape and not self.engine.in_call
-
-    def _is_filling(self, module: Module, key: str, value: Any) -> bool:
-        """Whether `mx.compile` is putting back a step's results. It assigns every key in turn.
-
-        Our own state comes after the model's children, and there `StepSync` notes the end.
-        """
-        if module is self.model:
-            return False
-        if param := self.engine.sites.get(id(module), {}).get(key):
-            puts_back = self._is_rebinding(param, value)
-        else:
-            puts_back = isinstance(value, dict | list) and value is dict.get(module, key)
-        return puts_back and not tracing()
 
     def shown(self, module: Module, tree: Any, real: bool = False) -> Any:
         """The module's `tree`, with guarded placeholders or, if `real`, gathered weights."""
@@ -128,7 +114,6 @@ class Proxies:
 
     def _subclass(self, base: Any) -> type:
         proxies, engine, sites = self, self.engine, self.engine.sites
-        integrity = self._integrity
 
         class Proxy(base):  # type: ignore[misc]
             _proxy_of = base, engine
@@ -142,8 +127,6 @@ class Proxies:
 
             def __setitem__(self, key: str, value: Any) -> None:
                 param = sites.get(id(self), {}).get(key)
-                if not integrity.filling and not by_statement():
-                    integrity.filling = proxies._is_filling(self, key, value)
                 if not param or proxies._read is Param.read:
                     base.__setitem__(self, key, value)
                 elif not proxies._is_rebinding(param, value):

@@ -50,8 +50,6 @@ class Integrity:
 
     def __init__(self) -> None:
         self._unfinished: dict[Harm, str] = {}
-        # True while `mx.compile` puts a step's results into the model, one array after another.
-        self.filling = False
 
     def note(self, what: str, harm: Harm) -> None:
         self._unfinished.setdefault(harm, what)
@@ -68,9 +66,6 @@ class Integrity:
             self.mend(harm)
 
     def objection(self, call: str, bearable: frozenset[Harm]) -> RuntimeError | None:
-        if self.filling:
-            self.note("the return from a compiled step", Harm.STATE)
-            self.filling = False
         for harm in Harm:
             if harm in self._unfinished and harm not in bearable:
                 what = self._unfinished[harm]

@@ -103,7 +103,6 @@ class StepSync:
             raise
 
     def _rebuilt(self, counter: mx.array) -> None:
-        self.status.integrity.filling = False
         value = value_of(counter)
         stepped = value is not None and value[0] > self._count
         if stepped or self.compiling != (value is None):
