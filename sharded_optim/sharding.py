@@ -37,6 +37,7 @@ from .state.placeholders import NormCode, placeholder_shape
 from .state.status import Status
 from .state.store import Store
 from .state.sync import StepSync
+from .state.witness import Witness
 from .update.gradients import Update
 from .update.moments import Moments
 from .update.plain_state import PlainState
@@ -184,9 +185,10 @@ class Sharding:
             self.discard_gradients()
             return
         self.sync.attention.read(list(accepted.values()))
-        for param, weight in weights.items():
-            param.write(weight)
-        self._update(accepted)
+        with self._witness.updating(self.sync.compiling):
+            for param, weight in weights.items():
+                param.write(weight)
+            self._update(accepted)
 
     def discard_gradients(self) -> None:
         self._update.discard()
@@ -208,6 +210,8 @@ class Sharding:
             raise RuntimeError(f"{what} cannot run inside mx.compile or mx.grad. Call it outside.")
         if self.sync.compiling:
             self.status.integrity.note("the first call of a compiled function", Harm.VALUES)
+        elif self._witness.model_is_behind():
+            self.status.integrity.note("the return from a compiled step", Harm.STATE)
         if objection := self.status.integrity.objection(what, bearable):
             self.cluster.meet(what, error=objection)  # It raises, on the other ranks too.
         if self.proxies:
@@ -283,7 +287,9 @@ class Sharding:
         # A new shape makes `mx.compile` trace again, even where no shard's shape has changed.
         self._held["plans"] = mx.zeros(self._held["plans"].size + 1)
         self._held |= {"moments": store.state(moments=True), "store": store.state(moments=False)}
-        self._held["reads"] = self.sync.reads.state
+        self._witness = Witness(plan)
+        self.sync.on_trace = self._witness.begin_trace
+        self._held |= {"reads": self.sync.reads.state, "witness": self._witness.state}
         # `sync` is last, so that the rest is already in place when `mx.compile` rebuilds its tuple.
         self._held |= {"norms": code.state, "status": self.status.state, "sync": self.sync.state}
         if plan.stage > 1:

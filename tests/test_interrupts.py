@@ -144,7 +144,8 @@ def test_a_pass_that_is_taken_again_gives_the_same_update_or_is_refused(setup, p
 
 @pytest.mark.parametrize("points", [12, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("setup", ["stage 1", "stage 3"])
-def test_a_compiled_step_is_whole_or_cannot_be_saved(setup, points, tmp_path):
+@pytest.mark.parametrize("model_first", [True, False])
+def test_a_compiled_step_is_whole_or_cannot_be_saved(model_first, setup, points, tmp_path):
     def adapted():
         """Small adapters stay in the model, apart from the rest of the state."""
         model = models.Net(width=400).freeze()
@@ -152,7 +153,9 @@ def test_a_compiled_step_is_whole_or_cannot_be_saved(setup, points, tmp_path):
             block.layers[1] = LoRALinear.from_base(block.layers[1], r=1, scale=1.0)
         return model
 
-    loop = Loop(optim.SGD(0.1, momentum=0.9), mode="compiled", model=adapted(), **SETUPS[setup])
+    loop = Loop(optim.SGD(0.1, momentum=0.9), model=adapted(), **SETUPS[setup])
+    state = loop.state if model_first else loop.state[::-1]
+    loop._update = mx.compile(loop._update, state, state)
     for number in range(2):
         loop.step(number)
     before = saved(loop, tmp_path / "before")
@@ -301,3 +304,20 @@ def test_the_checks_notice_half_a_change_that_is_saved(monkeypatch, tmp_path):
     monkeypatch.setattr(Integrity, "objection", lambda *_: None)
     with pytest.raises(AssertionError, match=r"^\d+"):  # The point, so not a later assertion.
         test_an_update_is_whole_or_cannot_be_saved("on disk", throw, 6, tmp_path)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_step_that_captures_the_model_last_trains_and_saves(stage, tmp_path):
+    def run(stage):
+        model = models.Net(width=400).freeze()
+        model.first = LoRALinear.from_base(model.first, r=1, scale=1.0)
+        loop = Loop(optim.SGD(0.01), stage, model=model)
+        eager, state = loop._update, loop.state[::-1]
+        compiled = mx.compile(eager, state, state) if stage else eager
+        for number, update in enumerate([compiled, compiled, eager, compiled]):
+            loop._update = update
+            loop.step(number)
+            assert not stage or saved(loop, tmp_path / "checkpoint")
+        return loop.result()
+
+    assert_same_run(run(stage), run(0))

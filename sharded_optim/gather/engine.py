@@ -69,6 +69,8 @@ class Engine:
         self._layer: Module | None = None
         self._views = False
         self._input: mx.array | None = None
+        # The unit that `mx.checkpoint` is running again. Its backward is next, so needs no replay.
+        self._rerun: str | None = None
         self._gathers = self._events = 0
         self._fixed = guard(lambda: sync.refuse(refusal("This weight")), has_values=True)
         # The placeholders as they were before the open pass's transform replaced them.
@@ -195,8 +197,7 @@ class Engine:
         self._regathered: dict[int, dict[Tensor, mx.array]] = {}
         self._input = None
         self._fetched = False
-        # The unit that `mx.checkpoint` is running again. Its backward is next, so needs no replay.
-        self._rerun: str | None = None
+        self._rerun = None
 
     def _in_call_of(self, unit: str) -> bool:
         return any(self._unit_of.get(id(module)) == unit for module in self._stack)

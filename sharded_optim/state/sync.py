@@ -30,6 +30,8 @@ class StepSync:
         self.attention = AttentionCheck()
         # Called when arrays from before are no longer valid: a trace has begun or ended.
         self.on_boundary: Callable[[], None] = lambda: None
+        # Called as a trace begins, while `mx.compile` is putting its inputs into the state.
+        self.on_trace: Callable[[], None] = lambda: None
         # Called once, before the next graph is evaluated.
         self.before_next: list[Callable[[], None]] = []
         # Called after each compiled step. It may raise, and all ranks then do.
@@ -112,6 +114,7 @@ class StepSync:
             if self.compiling:
                 self._key = random_key()
                 self.reads.begin_trace()
+                self.on_trace()
         if stepped:
             self._count, self.version = value[0], self.version + 1
             try:

@@ -1,4 +1,4 @@
-"""Whether a model's head may be taken in chunks: proved once, and again when it may have changed."""
+"""Whether a head may be taken in chunks: proved once, and again when it may have changed."""
 
 import inspect
 import weakref
