@@ -50,10 +50,10 @@ def slow_io(tmp_path_factory):
 def longest_wait(slow_io, tmp_path):
     """Runs `function(*args)` on each rank, of which the last has the settings `slowed`."""
 
-    def measure(ranks, slowed, function, *args):
+    def measure(ranks, slowed, function, *args, timeout=5):
         log = tmp_path / "waits.jsonl"
         log.unlink(missing_ok=True)
-        env = {"MLX_STANDIN_LOG": str(log), "MLX_STANDIN_TIMEOUT": "5"}
+        env = {"MLX_STANDIN_LOG": str(log), "MLX_STANDIN_TIMEOUT": str(timeout)}
         env["LD_PRELOAD"] = f"{slow_io} {os.environ.get('LD_PRELOAD', '')}"
         settings = " ".join(f"{name}={value}" for name, value in slowed.items())
         script = f'[ "${{MLX_RANK:-0}}" = {ranks - 1} ] && export {settings}; exec "$@"'
@@ -139,7 +139,7 @@ def test_a_gpu_waits_in_the_command_if_the_host_does_not(
     slowed, flags, least, longest_wait, tmp_path
 ):
     model = write_model(tmp_path / "model", num_hidden_layers=1)
-    assert longest_wait(2, slowed, command, model, flags, True) > least
+    assert longest_wait(2, slowed, command, model, flags, True, timeout=0) > least
 
 
 @pytest.mark.slow
@@ -150,7 +150,7 @@ def test_the_bare_trainer_keeps_no_gpu_waiting_for_a_slow_rank(stage, kind, long
 
 @pytest.mark.slow
 def test_a_gpu_waits_in_the_bare_trainer_if_the_host_does_not(longest_wait):
-    assert longest_wait(2, SLOWER_RANK, bare_trainer, 2, "all", True) > 1
+    assert longest_wait(2, SLOWER_RANK, bare_trainer, 2, "all", True, timeout=0) > 1
 
 
 def adapters_by_hand(compiled, control):
