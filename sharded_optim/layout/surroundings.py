@@ -139,6 +139,8 @@ class Surroundings:
         """`mentioned` are the names in the function that got hold of `value`."""
         if isinstance(value, _INERT) or _is_builtin(value):
             return
+        if value is mx.distributed:
+            return  # The planner's double answers there, and must get the real run's verdict.
         if isinstance(value, ModuleType):
             if (key := (id(value), mentioned)) not in self._seen:
                 self._seen.add(key)

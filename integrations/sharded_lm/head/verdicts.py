@@ -20,6 +20,7 @@ class HeadCode:
 
     def __init__(self, model: Module, backbone: Module) -> None:
         self.modules = {id(model): model}
+        self._blocks = set(map(id, model.layers))  # Only the backbone's call runs these.
         roots: list[Any] = [plain_class(model)]
         done = 0
         while done < len(roots):
@@ -58,7 +59,8 @@ class HeadCode:
                 code.append(plain_class(module))
             for value in values:
                 for child in value if isinstance(value, list) else [value]:
-                    if isinstance(child, Module) and id(child) not in self.modules:
+                    known = id(child) in self.modules or id(child) in self._blocks
+                    if isinstance(child, Module) and not known:
                         self.modules[id(child)] = child
                         pending.append(child)
         return code

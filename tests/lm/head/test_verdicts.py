@@ -11,11 +11,14 @@ from mlx_lm.tuner.trainer import default_loss
 import sharded_lm
 from sharded_lm.head import loss as chunked
 from sharded_lm.head.proof import why_inseparable
+from sharded_lm.head.twin import backbone_of
+from sharded_lm.head.verdicts import HeadCode
 from sharded_optim.distributed.chain import Chain
-from sharded_optim.testing import run_ranks
+from sharded_optim.testing import rehearse, run_ranks
 from tests.lm.head.test_loss import INSEPARABLE, batch, with_head
 from tests.support import models
 from tests.support.parity import assert_same_run, loop_run, wrap
+from tests.zoo.configs import build
 
 MIXES = False
 HOOKS = {}
@@ -147,3 +150,12 @@ def test_the_first_pass_has_the_collectives_of_the_later_ones(reason, monkeypatc
     monkeypatch.setattr(Chain, "take_schedule", noting)
     for first, second in run_ranks(2, rank):
         assert first == second != 0
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "plamo2"])
+def test_neither_the_blocks_nor_the_planners_group_count_as_the_heads(name):
+    model = build(name)
+    with rehearse(2):
+        code = HeadCode(model, backbone_of(model))
+    assert not code.surroundings.unknown
+    assert code.modules.keys().isdisjoint(map(id, model.layers))
