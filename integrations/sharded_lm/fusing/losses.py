@@ -1,6 +1,7 @@
 """What a fused model lacks of its base and its adapters."""
 
 import math
+import random
 import re
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from mlx.nn import Module
 from sharded_lm.compat.adapters import adapters_of
 from sharded_lm.fusing.shards import stored_weights
 from sharded_lm.inputs.trainable import is_quantized
+from sharded_optim.integration import finish_loads
 
-_LAYERS_MEASURED = 32
+_LAYERS_MEASURED, _ROWS_MEASURED = 32, 128
 _SENSES = {"vision": re.compile("vision|visual"), "audio": re.compile("audio")}
 
 
@@ -29,27 +31,34 @@ def dropped_senses(base: Path, fused: Path) -> list[str]:
 def surviving_share(model: Module) -> float:
     """How much of the adapters' change to quantized layers is left once they are quantized again.
 
-    It is the projection of the stored change on the true one, over layers from the whole depth.
+    It is the projection of the stored change on the true one, over a sample of the layers.
     The lazy `model` is emptied, so that no more than one layer is in memory.
     """
     adapters = [a for a in adapters_of(model).values() if any(map(is_quantized, a.modules()))]
-    stride = max(1, math.ceil(len(adapters) / _LAYERS_MEASURED))
+    # At random, since even spacing could take the same kind of layer from each block.
+    measured = random.Random(0).sample(adapters, min(len(adapters), _LAYERS_MEASURED))
     kept = whole = 0.0
-    for adapter in adapters[::stride]:
-        base = _matrix(next(filter(is_quantized, adapter.modules())))
-        true = _matrix(adapter.fuse(dequantize=True)) - base
-        stored = _matrix(adapter.fuse(dequantize=False)) - base
+    for adapter in measured:
+        base = _rows_of(next(filter(is_quantized, adapter.modules())))
+        true = _rows_of(adapter.fuse(dequantize=True)) - base
+        stored = _rows_of(adapter.fuse(dequantize=False)) - base
         sums = mx.stack([(stored * true).sum(), (true * true).sum()])
-        del base, true, stored
         kept += float(sums[0])
         whole += float(sums[1])
         adapter.apply(lambda _: mx.array([]))
     return kept / whole if whole else 1.0
 
 
-def _matrix(layer: Any) -> mx.array:
+def _rows_of(layer: Any) -> mx.array:
+    """Evenly spaced rows of the layer's matrix, computed now so that the whole is freed."""
     weight: mx.array = layer.weight
     if is_quantized(layer):
         form = layer.group_size, layer.bits, layer.mode
         weight = mx.dequantize(weight, layer.scales, layer.get("biases"), *form)
-    return weight.astype(mx.float32)
+    rows = weight.reshape(-1, weight.shape[-1])
+    stride = math.ceil(len(rows) / _ROWS_MEASURED)
+    sample = rows[mx.arange(0, len(rows), stride)].astype(mx.float32)
+    del weight, rows
+    finish_loads([sample])
+    mx.eval(sample)
+    return sample
