@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from .checkup import benchmark, child
 from .checkup.trial import Offload, Shape, train
+from .disk.speed import measure_disk
 from .distributed import selftest
 from .distributed.cluster import Cluster
 from .distributed.watchdog import die_soon
@@ -17,7 +18,6 @@ from .errors import ClusterError
 from .plan.facts import versions
 from .plan.memory import machine_memory, size_text
 from .plan.options import Stage
-from .state.speed import measure_disk
 
 # A share of the distance that training moved a tensor. Only the order of sums may differ.
 _TOLERANCE = 1e-3

@@ -21,6 +21,8 @@ from .compat.library import drops_out, is_mlx_method, schedules
 from .compat.loads import finish_loads
 from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
+from .disk.scratch import locked
+from .disk.speed import measure_disk
 from .distributed.cluster import Cluster
 from .distributed.selftest import link_rate
 from .distributed.watchdog import die_soon
@@ -32,33 +34,39 @@ from .layout.partition import Partition
 from .optimizer import ShardedOptimizer
 from .plan import options as declared
 from .plan import sizes
+from .plan.buckets import Plan
+from .plan.choice import Forecast, SetUp, first_that_fits
 from .plan.memory import Costs, costs, machine_memory, size_text
 from .plan.rules import inner_optimizers
 from .simulate.estimate import Estimate, Peak
 from .startup import FOR_RUNNING
 from .state import progress
 from .state.integrity import uninterrupted
-from .state.loading import fetch
-from .state.scratch import locked
-from .state.speed import measure_disk
+from .state.sync import StepListener
 
 __all__ = [
     "FOR_RUNNING",
     "Cluster",
     "Costs",
     "Estimate",
+    "Forecast",
     "Handle",
     "MemoryLimit",
     "Partition",
     "Peak",
+    "Plan",
     "RankWarning",
+    "SetUp",
+    "StepListener",
     "as_call_of",
+    "costs",
     "declared",
     "depends",
     "die_soon",
     "drop_buffer",
     "files",
     "finish_loads",
+    "first_that_fits",
     "fused_attention_fails",
     "is_mlx_method",
     "link_rate",
@@ -124,7 +132,7 @@ class Handle:
 
     def file_sizes(self) -> tuple[int, int]:
         """The bytes of a weights file, and of a checkpoint."""
-        checkpoints = self._sharding.checkpoints
+        checkpoints = self._sharding.parts.checkpoints
         return sum(entry.nbytes for entry in checkpoints.weight_entries()), checkpoints.nbytes()
 
     def save_weights(self, paths: Sequence[Path], instead: Replacements | None = None) -> None:
@@ -135,17 +143,14 @@ class Handle:
         self._sharding.settle("the trainer's save")
         self.cluster.comm.transport.before_save()
         for bucket in (bucket for bucket in self._sharding.plan.trainable if bucket.proxied):
-            wholes = fetch(self._sharding.store, bucket)
+            wholes = self._sharding.parts.store.sources[bucket].fetch(bucket.params)
             yield {name: wholes[p] for p in bucket.params for name in p.names}
 
-    def before_next_step(self, callback: Callable[[], None]) -> None:
-        self._sharding.sync.before_next.append(callback)
-
-    def after_each_forward(self, callback: Callable[[Any], None]) -> None:
-        """At stages 2 and 3, `callback` gets the result of each call that takes no gradients."""
-        self._sharding.sync.after_forward = callback
+    def listen(self, name: str, listener: StepListener) -> None:
+        """It takes the place of any earlier listener of that name."""
+        self._sharding.sync.listeners[name] = listener
 
     def filter_parameters(self, function: Callable[[Any], Any]) -> None:
         """Pass each result of `model.trainable_parameters()` through `function`."""
-        if self._sharding.proxies:
-            self._sharding.proxies.for_save = function
+        if self._sharding.parts.proxies:
+            self._sharding.parts.proxies.for_save = function

@@ -21,6 +21,8 @@ from .distributed.backends import Group
 from .errors import warn
 from .plan.options import OPTIONS, Options, with_defaults
 from .plan.rules import STATE_KEY, inner_optimizers
+from .sharding import loop
+from .sharding.gathered import gathered
 from .startup import start
 from .state.integrity import FOR_LOAD, FOR_SAVE, uninterrupted
 from .state.placeholders import renew_placeholders
@@ -87,10 +89,10 @@ class ShardedOptimizer(Optimizer):
     def state(self) -> dict[str, Any]:
         """This rank's part of the state, for `mx.compile` and `mx.eval`."""
         sharding = self._sharding
-        if not tracing() and not sharding.store.whole:
-            sharding.check_model()
-            sharding.follow_state()
-            if not sharding.proxies:
+        if not tracing() and not sharding.parts.store.whole:
+            sharding.parts.check_model()
+            loop.follow_state(sharding)
+            if not sharding.parts.proxies:
                 sharding.model.pop(STATE_KEY, None)  # Left by a step that did not capture this.
             for hook in _trainer_hooks():
                 hook(self, sys._getframe(1))
@@ -99,7 +101,7 @@ class ShardedOptimizer(Optimizer):
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         if state is not self._sharding.state:
-            self._sharding.replace_state(state)
+            loop.replace_state(self._sharding, state)
 
     @property
     def step(self) -> mx.array:
@@ -131,29 +133,29 @@ class ShardedOptimizer(Optimizer):
     def init(self, parameters: dict[str, Any]) -> None:
         """The state was made when the optimizer was wrapped, so this only checks the model."""
         self._sharding.check_usable("init()")
-        self._sharding.check_model()
+        self._sharding.parts.check_model()
 
     def update(self, model: Module, gradients: dict[str, Any]) -> None:
         if model is not self._sharding.model:
             raise ValueError(
                 "update() was given another model than the one that was wrapped. Pass that one."
             )
-        self._sharding.update(gradients)
+        loop.update(self._sharding, gradients)
 
     def apply_gradients(self, gradients: dict[str, Any], parameters: Any) -> dict[str, Any]:
         """Update the wrapped model, and return its trainable parameters for `model.update`."""
         model = self._sharding.model
-        self._sharding.update(gradients, None if parameters is model else parameters)
+        loop.update(self._sharding, gradients, None if parameters is model else parameters)
         updated: dict[str, Any] = model.trainable_parameters()
         return updated
 
     def discard_gradients(self) -> None:
         """All ranks: forget the backward passes since the last update."""
-        self._sharding.discard_gradients()
+        self._sharding.parts.update.discard()
 
     def gathered(self) -> contextlib.AbstractContextManager[None]:
         """All ranks: inside this block the model is plain and whole. Changed weights are kept."""
-        return self._sharding.gathered()
+        return gathered(self._sharding)
 
     def unshard(self) -> None:
         """All ranks: hand the plain model back for good, and free the optimizer's state."""
@@ -168,13 +170,13 @@ class ShardedOptimizer(Optimizer):
     def save_checkpoint(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
         """All ranks: save the state as of the last update, and rank 0's JSON `extra`, on rank 0."""
         self._sharding.settle("save_checkpoint()", gathered_too=True, bearable=FOR_SAVE)
-        self._sharding.checkpoints.save(Path(folder).absolute(), extra)
+        self._sharding.parts.checkpoints.save(Path(folder).absolute(), extra)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> Any:
         """All ranks: load rank 0's checkpoint, from any ranks and stage. Returns its `extra`."""
         self._sharding.settle("load_checkpoint()", bearable=FOR_LOAD)
         with uninterrupted("load_checkpoint()"):
-            extra = self._sharding.checkpoints.load(Path(folder))
+            extra = self._sharding.parts.checkpoints.load(Path(folder))
             self.discard_gradients()
             self._sharding.sync.version += 1
             renew_placeholders(self._sharding.plan.placeholders, mx.array(0))

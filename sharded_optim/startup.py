@@ -8,6 +8,7 @@ from mlx.nn import Module
 from mlx.optimizers import SGD, Optimizer
 
 from .compat.probes import check_mlx
+from .disk.disk import Disk
 from .distributed import selftest
 from .distributed.backends import Group
 from .distributed.cluster import Cluster
@@ -16,13 +17,15 @@ from .gather.spoiled import spoiled_on_failure
 from .layout.partition import Partition
 from .layout.units import survey
 from .plan.buckets import LEAN_MOMENTS, Plan, check_trains
+from .plan.choice import fit
 from .plan.facts import facts_of
-from .plan.memory import fit, footprint, keep_named, machine_memory, size_text
+from .plan.memory import footprint, keep_named, machine_memory, size_text
 from .plan.options import OPTIONS, Options, check_options, with_defaults
 from .plan.rules import check_optimizer, inner_optimizers
-from .sharding import Sharding, check_unwrapped
-from .state.disk import Disk
+from .sharding.lifecycle import Sharding
+from .sharding.owners import check_unwrapped
 from .state.integrity import uninterrupted
+from .state.storage import Storage
 
 Model = TypeVar("Model", bound=Module)
 _WRAPPING = "wrapping the optimizer"
@@ -83,8 +86,8 @@ def start(
     with cluster.together(_WRAPPING):
         plan = fit(params, optimizer, comm.partition, options, budgets)
         keep_named(plan, kept)
-        disk = Disk(plan, cluster, options["offload_dir"]) if plan.offloads else None
-        sharding = Sharding(optimizer, model, plan, cluster, options, disk)
+        storage = Disk(plan, cluster, options["offload_dir"]) if plan.offloads else Storage()
+        sharding = Sharding(optimizer, model, plan, cluster, options, storage)
     cluster.agree(_WRAPPING, _treatments(plan, optimizer))
     if cluster.size > 1:
         comm.transport.check_values(lambda: selftest.check_collectives(cluster))

@@ -216,7 +216,7 @@ def test_gathering_leaves_the_same_state_or_refuses(action, setup, strike, point
         elif strike is press_ctrl_c:
             assert saved(loop, tmp_path / "struck") == before, at
             loop.step(1)
-        elif loop.optimizer._sharding._phase.name != "RETIRED":
+        elif loop.optimizer._sharding.phase.name != "RETIRED":
             assert saved(loop, tmp_path / "struck") in (before, None), at
 
 
@@ -260,7 +260,7 @@ def test_one_ranks_broken_update_stops_every_ranks_save(tmp_path):
     def rank(group):
         loop = Loop(optim.SGD(0.1), 3)
         if group.rank():
-            loop.optimizer._sharding.moments._by_elements = lambda *_: throw()
+            loop.optimizer._sharding.parts.moments._by_elements = lambda *_: throw()
         with contextlib.suppress(KeyboardInterrupt):
             loop.step(0)
         with pytest.raises(RuntimeError, match="an update was cut short"):
@@ -281,7 +281,7 @@ def test_a_second_ctrl_c_stops_at_once(capfd):
 
     armed = False
     loop = Loop(Impatient(0.1), 3)
-    loop.optimizer._sharding._update._settings.check = lambda: None
+    loop.optimizer._sharding.parts.update._settings.check = lambda: None
     armed = True
     with pytest.raises(KeyboardInterrupt):
         loop.step(0)

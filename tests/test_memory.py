@@ -97,7 +97,7 @@ def test_gathered_weights_and_whole_gradients_do_not_pile_up_with_depth(kind):
 
 
 def test_the_depth_check_notices_weights_that_are_not_released(monkeypatch):
-    monkeypatch.setattr("sharded_optim.gather.engine.is_replayable", lambda *_: False)
+    monkeypatch.setattr("sharded_optim.gather.layers.is_replayable", lambda *_: False)
     assert growth_with_depth(3, "lora") > 8
 
 

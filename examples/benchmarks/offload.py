@@ -17,7 +17,7 @@ import psutil
 from mlx_lm.utils import load_tokenizer
 
 from sharded_lm import lora
-from sharded_optim.state.speed import measure_disk
+from sharded_optim.disk.speed import measure_disk
 from tests.support import cluster
 from tests.support.tiny_model import DATA, write_model
 

@@ -134,10 +134,10 @@ class Checkpoints:
 
         def take(shards: Iterator[mx.array]) -> Any:
             if not self.store.holds(bucket, kind):
-                return self.store.regather(bucket, list(shards))
+                return self.store.sources[bucket].renew(list(shards))
             for piece, shard in enumerate(shards):
                 mx.eval(self.store.write(bucket, kind, piece, shard))
-            return kind == MASTER and self.store.regather(bucket, [])
+            return self.store.sources[bucket].renew() if kind == MASTER else []
 
         return _Part(entries, take)
 

@@ -11,7 +11,6 @@ from mlx.nn import Module
 from ..gather.replay import with_arrays
 from ..layout.pieces import Tensor
 from ..layout.units import Param, modules_of
-from ..state.loading import fetch
 from ..state.store import Store
 from .tensorfile import Entry, computed
 
@@ -72,17 +71,8 @@ class Replacer:
         store, bucket = self._store, self._buckets[param]
         if store.whole or not bucket.proxied:
             return param.read()
-        if bucket.kept_as_is:
-            return store.kept(bucket)[param]
-        if bucket.streamed:
-            with store.cluster.together("reading a frozen weight"):
-                (whole,) = store.frozen.read([param])
-                mx.eval(whole)
-                if fault := store.frozen.fault():
-                    raise fault
-            return whole
         if bucket.unit != self._unit:
             self._unit, self._fetched = bucket.unit, {}
         if param not in self._fetched:
-            self._fetched |= fetch(store, bucket)
-        return self._fetched[param]
+            self._fetched |= store.sources[bucket].fetch([param])
+        return self._fetched.pop(param)

@@ -63,17 +63,25 @@ def _marks() -> dict[_Walk, set[int]]:
 class Supply:
     """Gives each compiled call fresh inputs. Put `state` in what the call captures.
 
-    Any other walk of the state, as by `mx.eval` before it starts, calls `walked`.
+    Any other walk of the state, as by `mx.eval` before it starts, calls `walked`. Where the walks
+    cannot be told apart that is all of them, so `mx.compile` must be off.
     """
 
     def __init__(
-        self, fresh: Callable[[], dict[Any, mx.array]], walked: Callable[[], None]
+        self,
+        fresh: Callable[[], dict[Any, mx.array]],
+        walked: Callable[[], None],
+        tells_walks_apart: bool = True,
     ) -> None:
         # While a trace is open: the stand-ins for `fresh()`, once for each time it was captured.
         self.traced: list[dict[Any, mx.array]] = []
-        self._fresh, self._walked, self._depth, self._nested = fresh, walked, 0, False
+        self._fresh, self._walked = fresh, walked
         self._keys: list[Any] = []
-        supply, marks = self, _marks()
+        # How many times the open trace has put its stand-ins in the state.
+        self._open_captures = 0
+        # Inside a transform a call is not compiled, and uses the outer trace's inputs.
+        self._nested = False
+        supply, marks = self, _marks() if tells_walks_apart else {}
 
         class Inputs(tuple[Any, ...]):
             def __new__(cls, items: Iterable[mx.array] = ()) -> "Inputs":
@@ -82,20 +90,24 @@ class Supply:
                 return super().__new__(cls)
 
             def __iter__(self) -> Iterator[mx.array]:
-                stack = _stack()
-                return supply._walk(next((w for w in _Walk if marks[w] & stack), None))
+                stack = _stack() if marks else set()
+                return supply._walk(next((w for w in marks if marks[w] & stack), None))
 
         self.state = Inputs()
 
     def _walk(self, walk: _Walk | None) -> Iterator[mx.array]:
-        if walk is None and not tracing():
-            self._walked()
-        if walk is _Walk.INPUTS:
-            # Inside a transform the call is not compiled, and uses the outer trace's inputs.
+        if walk is None:
+            if not tracing():
+                self._walked()
+        elif walk is _Walk.INPUTS:
             self._nested = tracing()
-            self._depth *= self._nested  # A trace that raised was never closed.
-        self._depth += (walk is _Walk.PUT_TRACERS) - (walk is _Walk.REMOVE_TRACERS)
-        if not self._depth:
+            if not self._nested:
+                self._open_captures = 0  # A trace that raised was never closed.
+        elif walk is _Walk.PUT_TRACERS:
+            self._open_captures += 1
+        elif walk is _Walk.REMOVE_TRACERS:
+            self._open_captures -= 1
+        if not self._open_captures:
             self.traced = []
         if walk is None or walk >= _Walk.OUTPUTS or self._nested:
             return iter(())
@@ -105,6 +117,14 @@ class Supply:
 
 
 def supplies_compile_alone() -> bool:
+    """Whether a `Supply` can tell the walks apart, with this MLX and this C library."""
+    try:
+        return _probe()
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
+def _probe() -> bool:
     made: list[int] = []
     walks: list[None] = []
 

@@ -11,7 +11,6 @@ from mlx.nn import Dropout, Module
 from mlx.optimizers import Optimizer
 
 from .arrays import as_subclass, identity, random_words, same_buffer, set_random_key, writable
-from .capture import supplies_compile_alone
 from .formulas import formula
 from .history import SOURCE_MARK, History, mark_source
 from .library import drops_out, frozen_keys, schedules
@@ -81,7 +80,7 @@ _PROBES: dict[str, Callable[[], bool]] = {
 }
 
 
-_OFFLOAD_PROBES = {"Supply": supplies_compile_alone, "writable": _shares_memory}
+_OFFLOAD_PROBES = {"writable": _shares_memory}
 
 
 def check_mlx(offload: bool = False) -> None:

@@ -53,7 +53,8 @@ def paced(array: mx.array, nodes: int = _CPU_RUN_AHEAD) -> mx.array:
         # time, for an empty node in a later one.
         link = array
         for _ in range(2):
-            on_gpu: Any = mx.depends(mx.array(0), link)
+            # `mx.depends` runs on the stream of what it waits for, and this must be the GPU's.
+            on_gpu: Any = mx.depends(mx.array(0), mx.stop_gradient(link))
             with mx.stream(_pacing_stream()):
                 link = awaited(mx.array(0), [on_gpu])
     result: Any = mx.depends(array, link)

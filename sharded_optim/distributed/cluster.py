@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -22,8 +22,27 @@ _MAGIC = 0x5A4D4C58
 _BACKEND_ERROR = re.compile(r"\[(ring|jaccl|nccl|mpi)\]", re.IGNORECASE)
 
 
+class MeetingHook:
+    """Work of this rank alone, which has to keep in step with the meetings."""
+
+    def evaluate_first(self) -> None:
+        """Called before the collectives that were agreed at the last meeting are evaluated."""
+
+    def fault(self) -> Exception | None:
+        """What has gone wrong here, if anything. The next meeting raises it on every rank."""
+        return None
+
+    def explain(self, error: RuntimeError) -> Exception | None:
+        """The true cause, if an evaluation has raised `error` because of this work."""
+        return None
+
+
 class Cluster:
-    """Every method is for all ranks."""
+    """Every method is for all ranks.
+
+    Each meeting leaves collectives `agreed`, which are run by the next one at the latest. After a
+    fault that could pair them with others, the cluster is broken, and refuses all meetings.
+    """
 
     def __init__(self, group: Group | None, timeout: float) -> None:
         self.comm = comm = Collectives(connect(group, timeout))
@@ -36,11 +55,8 @@ class Cluster:
         self.stopping = False
         # The end of the chain as it was at the last meeting, until it has been evaluated.
         self.agreed: mx.array | None = None
-        # Evaluates in steps, and puts on disk, what would not fit if `agreed` were run at once.
-        self.spill: Callable[[], None] = lambda: None
-        # Each gives any fault of this rank's disk. Every meeting from then on raises it.
-        self.disk_checks: set[Callable[[], OSError | None]] = set()
-        self._failed_read: OSError | None = None
+        self.hooks: set[MeetingHook] = set()
+        self._failed_evaluation: Exception | None = None
         # Why no collective may be run any more.
         self._broken: str | None = None
         # The message for the first rank that was found to be gone.
@@ -65,7 +81,8 @@ class Cluster:
             ) from error
         if not tracing():
             self.drain()
-        self.watchdog.activity, error = activity, self.disk_fault() or error
+        self.watchdog.activity = activity
+        error = self.fault() or error
         mine = [_MAGIC, zlib.crc32(activity.encode()), schedule, error is not None, self.wants_stop]
         rows = self._exchange(np.array(mine, np.uint32))
         if (rows[:, 0] != _MAGIC).any():
@@ -90,16 +107,19 @@ class Cluster:
         """Run the collectives agreed at the last meeting: another rank may be inside them."""
         agreed, self.agreed = self.agreed, None
         if agreed is not None:
-            with self.naming_loss(), self.reading():
-                self.spill()
+            with self.naming_loss(), self.naming_faults():
+                for hook in self.hooks:
+                    hook.evaluate_first()
                 mx.eval(agreed)
 
-    def disk_fault(self) -> OSError | None:
-        return next(filter(None, (check() for check in self.disk_checks)), self._failed_read)
+    def fault(self) -> Exception | None:
+        """This rank's own, which the next meeting will raise."""
+        faults = (hook.fault() for hook in self.hooks)
+        return next(filter(None, faults), self._failed_evaluation)
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Around an evaluation that reads the disk. After a failed read, this rank cannot go on.
+    def naming_faults(self) -> Iterator[None]:
+        """Around an evaluation. After an error that a hook explains, this rank cannot go on.
 
         It must not evaluate the rest for the other ranks' sake. MLX may raise between counting a
         task and queueing it, and after ten of those every `mx.eval` blocks for good.
@@ -107,16 +127,11 @@ class Cluster:
         try:
             yield
         except RuntimeError as error:
-            if not (self.disk_checks and str(error).startswith("[read]")):
-                raise
-            with contextlib.suppress(RuntimeError):
-                mx.synchronize(self.comm.stream)  # It may hold another read's error.
-            self._failed_read = self.disk_fault() or OSError(
-                f"Rank {self.rank} could not read offloaded weights or state ({error}). Check "
-                "the disk, and resume from the last checkpoint."
-            )
-            self._broken = str(self._failed_read)
-            raise self._failed_read from error
+            for hook in self.hooks:
+                if cause := hook.explain(error):
+                    self._failed_evaluation, self._broken = cause, str(cause)
+                    raise cause from error
+            raise
 
     @contextlib.contextmanager
     def together(self, activity: str) -> Iterator[None]:

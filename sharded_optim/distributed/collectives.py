@@ -24,7 +24,7 @@ class Collectives:
         self.chain = Chain(self.stream)
         self.scatter = self.backend.scatter(self.size)
         # Overlap changes the order of collectives, so all ranks do it or none. A single rank
-        # has transfers only if it reads from disk.
+        # has transfers only if its storage makes some.
         self.may_overlap = self.size > 1
 
     def share_out(self, partition: Partition) -> None:
@@ -85,19 +85,19 @@ class Collectives:
     def start_gather(self, shard: mx.array, label: str, equal: bool = False) -> mx.array:
         """`gather`, for the caller to hand over. With `equal`, the shares do not apply."""
         if self.size == 1:
-            return self.start_reads([shard])[0] if self.may_overlap else self.chain.enter(shard)
+            return self.start_local([shard])[0] if self.may_overlap else self.chain.enter(shard)
         size = shard.size * self.size if equal else self.partition.piece_size(shard.size, self.rank)
         self.chain.note("gather", label, size, shard.dtype)
         gather = self._all_gather if equal or self.partition.even else self._gather_around_ring
         with mx.stream(self.stream):
             return self.chain.leave(gather(self.chain.enter(shard)))
 
-    def start_reads(self, loads: Arrays) -> list[mx.array]:
-        """Lazy reads of this rank's disk, which take their turn as transfers do."""
+    def start_local(self, arrays: Arrays) -> list[mx.array]:
+        """Slow work of this rank alone, which takes its turn on the chain as a transfer does."""
         with mx.stream(self.stream):
-            link, *loads = depends([mx.array(0), *loads], [self.chain.tail])
+            link, *arrays = depends([mx.array(0), *arrays], [self.chain.tail])
         self.chain.follow([link])
-        return list(loads)
+        return list(arrays)
 
     def table(self, report: mx.array, label: str) -> mx.array:
         """Every rank's `report`, a row each."""

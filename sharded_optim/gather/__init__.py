@@ -1,6 +1,13 @@
 """Gather, release, regather and reduce-scatter.
 
-`proxies` send the model's calls and reads to the `engine`, which gets weights by `fetching`,
-differentiates a layer by `replay` and hands its gradients to `backward`. `lookup`, `edits` and
-`scaling` are special cases, and `guests` are models that are only run.
+`proxies` send the model's calls and reads to the `engine`, whose parts each do one job:
+
+- `modules` knows the units and layers, `calls` which are running, and `passes` when gradients are
+  being taken.
+- `opening` gathers a unit, by `fetching` from its sources, and ties it to its placeholders.
+- `layers` arranges each layer's `replay` in backward, and `lookup` serves embeddings.
+- `backward` reduce-scatters the gradients.
+
+`edits`, `rebinding` and `spoiled` catch changes to the weights, `scaling` serves float16, and
+`guests` are models that are only run.
 """

@@ -124,7 +124,7 @@ class BackwardPass:
             self._pack(*self._held.popitem())
         while self._waiting or self._sent:
             self.hand_over([])
-        if self.comm.overlaps or self.store.plan.offloads:
+        if self.comm.overlaps or self.store.storage.watches_steps:
             self.comm.chain.follow(resident)
         if self.comm.overlaps and not uses:
             # A slower rank is awaited here, on the host, and not in the trainer's all_sum.

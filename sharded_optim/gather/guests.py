@@ -1,13 +1,17 @@
 """Models that are only run, such as a teacher, beside one that is trained.
 
 A process has one order of collectives. So while a trained model's step is being built, a *guest*
-puts its transfers on that model's chain, and takes its reads from that model's state.
+puts its transfers on that model's chain, and its sources serve that model's steps.
 """
 
 import threading
 import weakref
 
+from mlx.nn import Module
+
 from ..compat.transforms import tracing
+from ..state.placeholders import NormCode
+from ..state.store import Store
 from ..state.sync import StepSync
 from .engine import Engine
 
@@ -16,15 +20,22 @@ _local = threading.local()
 
 def _engines() -> "weakref.WeakSet[Engine]":
     """Those of this thread, because fake ranks are threads."""
-    return vars(_local).setdefault("engines", weakref.WeakSet())  # type: ignore[no-any-return]
+    if not hasattr(_local, "engines"):
+        _local.engines = weakref.WeakSet()
+    engines: weakref.WeakSet[Engine] = _local.engines
+    return engines
+
+
+def _hosts() -> list[Engine]:
+    return [engine for engine in _engines() if not isinstance(engine, Guest)]
 
 
 def register(engine: Engine) -> None:
     _engines().add(engine)
-    hosts = [other for other in _engines() if not isinstance(other, Guest)]
-    for guest in (other for other in _engines() if isinstance(other, Guest)):
-        for host in hosts:
-            guest.share_disk(host.sync)
+    for guest in _engines():
+        if isinstance(guest, Guest):
+            for host in _hosts():
+                guest.store.serve(host.sync)
 
 
 def unregister(engine: Engine) -> None:
@@ -32,21 +43,19 @@ def unregister(engine: Engine) -> None:
 
 
 class Guest(Engine):
-    _own: StepSync | None = None
+    """Between uses its `sync` is whichever it last joined: a host's, or its own."""
 
-    def share_disk(self, sync: StepSync) -> None:
-        if disk := self.store.disk:
-            sync.reads.include(disk.frozen, self.store.plan.buckets)
+    def __init__(self, model: Module, store: Store, code: NormCode, sync: StepSync) -> None:
+        super().__init__(model, store, code, sync)
+        self._own_sync = sync
 
     def _join(self) -> None:
-        self._own = own = self._own or self.sync
-        hosts = [other for other in _engines() if not isinstance(other, Guest)]
-        busy = (h for h in hosts if h.in_call or (tracing() and (h.sync.compiling or h.backward)))
-        self.sync = next((host.sync for host in busy), own)
-        self.comm.chain = self.sync.chain
-        if self.store.disk:
-            self.sync.cluster.disk_checks.add(self.store.disk.fault)
-        if self.sync is not own or not self._sends():
+        host = next(filter(_is_building_a_step, _hosts()), None)
+        self.passes.sync = host.sync if host else self._own_sync
+        self.store.comm.chain = self.sync.chain
+        if self.store.storage.watches_steps:
+            self.sync.cluster.hooks.add(self.store.storage)
+        if host or not self._uses_link():
             return
         if tracing():
             raise RuntimeError(
@@ -57,16 +66,22 @@ class Guest(Engine):
         for other in _engines():
             other.settle()
 
-    def _sends(self) -> bool:
-        buckets = self.store.plan.buckets
-        return self.comm.size > 1 and any(b.transient and not b.streamed for b in buckets)
+    def _uses_link(self) -> bool:
+        sources = self.store.sources.values()
+        return self.store.comm.size > 1 and any(source.uses_link for source in sources)
 
     def _leave(self) -> None:
-        if self.sync is not self._own:
+        if self.sync is not self._own_sync:
             return
         super()._leave()
         if not tracing():
             # At once, before the trainer issues collectives of its own.
             self.sync.cluster.drain()
-            if fault := self.sync.cluster.disk_fault():
+            if fault := self.sync.cluster.fault():
                 raise fault
+
+
+def _is_building_a_step(host: Engine) -> bool:
+    if host.calls.under_way:
+        return True
+    return tracing() and (host.sync.compiling or host.backward is not None)

@@ -28,7 +28,7 @@ _NO_VALUES = (
 class Proxies:
     """Installs one subclass per class, so names, `isinstance` and class patches all hold."""
 
-    def __init__(self, engine: Engine, state: Callable[[], Any], check: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, state: dict[str, Any], check: Callable[[], None]) -> None:
         self.engine, self.model = engine, engine.model
         self._state, self._check = state, check
         # May put real weights in the result of `model.trainable_parameters()`, for a save.
@@ -38,9 +38,9 @@ class Proxies:
         self._classes: dict[type, type] = {}
         self._modules: list[tuple[Module, type]] = []
         self._below: dict[int, list[Param]] = {}
-        places = {(id(p.container), p.key): p for p in engine.store.plan.params}
+        params = {(id(p.container), p.key): p for p in engine.store.plan.params}
         for module in {id(m): m for m in modules_of(self.model).values()}.values():
-            found = (places.get((id(container), key)) for _, container, key, _ in walk(module))
+            found = (params.get((id(container), key)) for _, container, key, _ in walk(module))
             below = [param for param in found if param]
             if module is self.model or any(map(self._is_proxied, below)):
                 self._modules.append((module, type(module)))
@@ -53,7 +53,7 @@ class Proxies:
             object.__setattr__(module, "__class__", self._classes[base])
         # A function compiled over `model.state` alone must see all the state change. The tuple
         # hides them from `Module.children`.
-        self.model[STATE_KEY] = (self._state(),)
+        self.model[STATE_KEY] = (self._state,)
 
     def remove(self) -> None:
         for module, base in self._modules:
@@ -62,16 +62,18 @@ class Proxies:
         self.engine.reset()
 
     def _is_proxied(self, param: Param) -> bool:
-        return param.key in self.engine.sites.get(id(param.container), ())
+        return param.key in self.engine.modules.proxied.get(id(param.container), ())
 
     def _is_rebinding(self, param: Param, value: Any) -> bool:
         """Whether `value` may be meant as a placeholder, and not as forward's stand-in weight."""
-        return getattr(value, "shape", None) == param.read().shape and not self.engine.in_call
+        return (
+            getattr(value, "shape", None) == param.read().shape and not self.engine.calls.under_way
+        )
 
     def shown(self, module: Module, tree: Any, real: bool = False) -> Any:
         """The module's `tree`, with guarded placeholders or, if `real`, gathered weights."""
         if module is self.model:
-            self.engine.note_shown()
+            self.engine.passes.note_shown()
         below = filter(self._is_proxied, self._below.get(id(module), ()))
         params = {id(param.read()): param for param in below}
 
@@ -113,20 +115,20 @@ class Proxies:
         self.engine.rebound(module is self.model and bool(new), before)
 
     def _subclass(self, base: Any) -> type:
-        proxies, engine, sites = self, self.engine, self.engine.sites
+        proxies, engine, proxied = self, self.engine, self.engine.modules.proxied
 
         class Proxy(base):  # type: ignore[misc]
             _proxy_of = base, engine
 
             def __getitem__(self, key: str) -> Any:
-                param = sites.get(id(self), {}).get(key)
+                param = proxied.get(id(self), {}).get(key)
                 return proxies._read(param) if param else base.__getitem__(self, key)
 
             def get(self, key: str, default: Any = None) -> Any:
                 return self[key] if key in self else default  # noqa: SIM401
 
             def __setitem__(self, key: str, value: Any) -> None:
-                param = sites.get(id(self), {}).get(key)
+                param = proxied.get(id(self), {}).get(key)
                 if not param or proxies._read is Param.read:
                     base.__setitem__(self, key, value)
                 elif not proxies._is_rebinding(param, value):
@@ -137,7 +139,7 @@ class Proxies:
                     base.__setitem__(self, key, value)
 
             def __setattr__(self, key: str, value: Any) -> None:
-                if param := sites.get(id(self), {}).get(key):
+                if param := proxied.get(id(self), {}).get(key):
                     engine.assign(param, value)
                 else:
                     base.__setattr__(self, key, value)
@@ -156,7 +158,7 @@ class Proxies:
                 # The loss itself may want the weights, for a penalty. A module's call wants
                 # placeholders, to pass them through `mx.checkpoint`.
                 in_loss = self is proxies.model and bool(engine.backward) and tracing()
-                real = in_loss and not (engine.in_call or in_backward())
+                real = in_loss and not (engine.calls.under_way or in_backward())
                 return proxies.shown(self, base.parameters(self), real)
 
             def __repr__(self) -> str:
@@ -189,7 +191,7 @@ class Proxies:
 
             return method
 
-        holds_weights = any(kind is base and id(m) in sites for m, kind in self._modules)
+        holds_weights = any(kind is base and id(m) in proxied for m, kind in self._modules)
         for name in dir(base):
             # Such as `Embedding.as_linear`.
             extra = holds_weights and not name.startswith("_") and not hasattr(Module, name)

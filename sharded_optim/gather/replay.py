@@ -22,7 +22,7 @@ from ..layout.surroundings import CONSTANTS, Surroundings, code_in, snapshot, su
 
 Method = Callable[..., Any]
 # An array of a layer: the name of the child that holds it, or "" for the layer's own, and its key.
-Place = tuple[str, str]
+Slot = tuple[str, str]
 
 
 def _is_constant(value: Any) -> bool:
@@ -105,7 +105,7 @@ class Replay:
         }
         held = [self._arguments, list(self._parts.values())]
         self.surroundings = surroundings_of([method, *code_in(held)])
-        self.places = [
+        self.slots = [
             (n, k) for n, m in parts.items() for k, v in m.items() if isinstance(v, mx.array)
         ]
         self._frozen = {(name, key) for name, m in parts.items() for key in frozen_keys(m)}
@@ -115,7 +115,7 @@ class Replay:
             live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
             twins = {name: _blank(*part) for name, part in self._parts.items()}
             dict.update(twins[""], {name: twin for name, twin in twins.items() if name})
-            for (name, key), weight in zip(self.places, live[len(arguments) :]):
+            for (name, key), weight in zip(self.slots, live[len(arguments) :]):
                 frozen = (name, key) in self._frozen
                 twins[name][key] = mx.stop_gradient(weight) if frozen else weight
             given = self._arguments | dict(zip(self.argument_keys, live))

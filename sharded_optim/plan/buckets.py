@@ -76,6 +76,7 @@ class Bucket:
     # Whether its whole gradient may wait for that of another use, to be reduce-scattered once.
     defers_reduce: bool = False
     lean: bool = False
+    # What the option asks for. `weights_on_disk` and `state_on_disk` say what follows from it.
     offloaded: bool = False
 
     @property
@@ -100,12 +101,12 @@ class Bucket:
         return self.kept and not self.rule and self.compute_dtype == self.dtype
 
     @property
-    def streamed(self) -> bool:
+    def weights_on_disk(self) -> bool:
         """Frozen, and read whole from this rank's disk."""
         return self.offloaded and not self.rule and not self.kept_as_is
 
     @property
-    def on_disk(self) -> bool:
+    def state_on_disk(self) -> bool:
         """Trained, with its masters, moments and gradients on disk."""
         return self.offloaded and self.rule is not None
 
@@ -113,7 +114,7 @@ class Bucket:
     def has_master(self) -> bool:
         if self.rule:  # A resident weight in its master's dtype is its own master.
             return self.proxied or self.master_dtype != self.dtype
-        return self.proxied and not (self.streamed or self.kept_as_is)
+        return self.proxied and not (self.weights_on_disk or self.kept_as_is)
 
     @property
     def label(self) -> str:
@@ -131,8 +132,8 @@ class Bucket:
             param.write(wholes[param])
 
     def encoding(self, kind: Kind) -> Encoding:
-        """How the masters, or one of the moments, are stored."""
-        if not (self.lean and self.rule):
+        """How the masters, the gradients or one of the moments are stored."""
+        if not (self.lean and self.rule) or kind == GRADIENT:
             return Encoding()
         if kind == MASTER:
             return Float24()
@@ -186,6 +187,10 @@ class Plan:
     @property
     def float16(self) -> bool:
         return any(bucket.compute_dtype == mx.float16 for bucket in self.buckets)
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.float16 and self.stage > 1
 
     def names(self) -> Iterator[tuple[str, Param]]:
         """Every name of every trainable parameter."""

@@ -1,4 +1,4 @@
-"""What a plan costs each rank, in memory and in traffic, and choosing one that fits."""
+"""What a plan costs each rank, in memory, in traffic and on its disk."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -6,17 +6,12 @@ from dataclasses import astuple, dataclass, replace
 
 import mlx.core as mx
 from mlx.nn import Embedding, QuantizedEmbedding
-from mlx.optimizers import Optimizer
 
 from ..layout.partition import Partition
-from ..layout.units import Param
-from .buckets import MASTER, Bucket, Plan, Residence, make_plan
-from .options import Options
+from .buckets import MASTER, Bucket, Plan, Residence
 
 # Units alive at once: one in use, the next on its way, and one unit's whole gradient.
 _UNITS_IN_FLIGHT = 3
-# No batch is known when an optimizer is wrapped, so the rest of a budget is left for activations.
-_SHARE_OF_BUDGET = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ def costs(plan: Plan, accumulation: int, sharded: bool = True, rank: int = 0) ->
         kept = kept_units(plan) if plan.stage == 3 else 0
         held, sent = footprint(plan, accumulation, rank), bytes_sent(plan, accumulation, rank)
         shards = sum(
-            sum(_shards(b, plan, accumulation, rank)) for b in plan.buckets if not b.on_disk
+            sum(_shards(b, plan, accumulation, rank)) for b in plan.buckets if not b.state_on_disk
         )
         return Costs(held, sent, kept, disk_use(plan, accumulation, rank), shards)
     held, ranks = _stock_footprint(plan), plan.partition.ranks
@@ -102,7 +97,7 @@ def disk_use(plan: Plan, accumulation: int = 1, rank: int = 0) -> DiskUse:
 def footprint(plan: Plan, accumulation: int = 1, rank: int = 0) -> Footprint:
     weights = masters = moments = gradients = 0
     for bucket in plan.buckets:
-        shards = [0, 0, 0] if bucket.on_disk else _shards(bucket, plan, accumulation, rank)
+        shards = [0, 0, 0] if bucket.state_on_disk else _shards(bucket, plan, accumulation, rank)
         if bucket.kept or not bucket.proxied:
             weights += bucket.gathered_bytes
         if bucket.rule is None:
@@ -160,7 +155,7 @@ def bytes_sent(plan: Plan, accumulation: int = 1, rank: int = 0) -> int:
     visits, has_proxies = _visits(plan), any(bucket.proxied for bucket in plan.buckets)
     for bucket in plan.buckets:
         size, rule, (gathers, scatters) = bucket.layout.size, bucket.rule, visits[bucket.unit]
-        if not bucket.transient or bucket.streamed:
+        if not bucket.transient or bucket.weights_on_disk:
             gathered += bucket.gathered_bytes if rule else 0
         else:
             gathered += gathers * accumulation * bucket.gathered_bytes
@@ -183,47 +178,6 @@ def machine_memory() -> int:
     info = mx.device_info()
     limit = info.get("max_recommended_working_set_size") or info.get("total_memory")
     return int(limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-
-
-def same_arithmetic(params: list[Param], options: Options) -> list[int]:
-    """The stages that give the same results: stage 1 has no dtypes to choose or loss scaling."""
-    if options["offload"] != "none":
-        return [3]
-    plain = options["compute_dtype"] is None and options["reduce_dtype"] is None
-    plain &= all(param.dtype != mx.float16 for param in params)
-    return [1, 2, 3] if plain else [2, 3]
-
-
-def fit(
-    params: list[Param],
-    optimizer: Optimizer,
-    partition: Partition,
-    options: Options,
-    budgets: Sequence[int],
-) -> Plan:
-    """The first allowed stage that fits every rank. At stage 3, units are kept if there is room."""
-    given = options["stage"]
-    limits = [min(budgets)] if partition.even else budgets
-    for stage in same_arithmetic(params, options) if given == "auto" else [given]:
-        plan = make_plan(params, optimizer, int(stage), partition, options)
-        plan.budgets = budgets
-        needs = [footprint(plan, rank=rank).total for rank in partition.distinct()]
-        tightest = max(partition.distinct(), key=lambda rank: needs[rank] / max(1, limits[rank]))
-        needed, budget = needs[tightest], limits[tightest]
-        # With no budget, refuse only what exceeds the machine before any activations.
-        if given != "auto" and not options["memory_budget"] and needed <= budget:
-            return plan
-        spares = [int(limit * _SHARE_OF_BUDGET) - need for limit, need in zip(limits, needs)]
-        if min(spares) >= 0:
-            keep_units(plan, spares)
-            return plan
-    where = f"each of {partition.ranks} ranks" if partition.even else f"rank {tightest}"
-    raise ValueError(
-        f"Training needs {size_text(needed)} on {where} at stage {stage}, "
-        f"and {size_text(needed / _SHARE_OF_BUDGET)} with room for activations, but the budget is "
-        f"{size_text(budget)}. Add machines, train fewer parameters, or set lean_state, offload, "
-        "shares or master_dtype='model'."
-    )
 
 
 def keep_units(plan: Plan, spares: Sequence[int]) -> list[int]:

@@ -1,7 +1,7 @@
 """The peak memory of one training step: trace the trainer's own, and play its graph on paper."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -18,9 +18,12 @@ from ..layout.partition import Partition
 from ..layout.units import Param, flatten, survey
 from ..plan import memory
 from ..plan.buckets import GRADIENT, Plan, make_plan
+from ..plan.choice import same_arithmetic
 from ..plan.memory import Costs
 from ..plan.options import Options, with_defaults
-from ..sharding import Sharding
+from ..sharding import loop
+from ..sharding.lifecycle import Sharding
+from ..state.storage import Storage
 from ..testing.rehearsal import rehearse
 from . import lifetimes
 from .blocks import Blocks, Sample
@@ -59,35 +62,29 @@ class Estimate:
         self._sharded, self._disk = stage > 0, PaperDisk()
         self._options = options if stage else with_defaults({"master_dtype": "model"})
         partition = Partition.of(ranks, self._options["shares"])
-        self._plan = make_plan(params, optimizer, stage or 1, partition, self._options)
-        self.exact_stages = memory.same_arithmetic(params, options)
+        self.plan = make_plan(params, optimizer, stage or 1, partition, self._options)
+        self.exact_stages = same_arithmetic(params, options)
 
     def costs(self, rank: int = 0) -> Costs:
-        return memory.costs(self._plan, self._accumulation, self._sharded, rank)
+        return memory.costs(self.plan, self._accumulation, self._sharded, rank)
 
     def saved_bytes(self) -> tuple[int, int]:
-        return memory.saved_bytes(self._plan)
+        return memory.saved_bytes(self.plan)
 
-    def streamed(self) -> list[Param]:
+    def weights_on_disk(self) -> list[Param]:
         return [
-            param for bucket in self._plan.buckets if bucket.streamed for param in bucket.params
+            param
+            for bucket in self.plan.buckets
+            if bucket.weights_on_disk
+            for param in bucket.params
         ]
 
-    def keep(self, spares: Sequence[int]) -> list[int]:
-        """Keep units in each rank's spare bytes. Returns the bytes that they take."""
-        return memory.keep_units(self._plan, spares)
-
-    def kept(self) -> list[str]:
-        """The labels of the buckets that stay gathered."""
-        return [bucket.label for bucket in self._plan.buckets if bucket.kept]
-
-    @property
-    def all_kept(self) -> bool:
-        return not any(bucket.transient for bucket in self._plan.buckets)
+    def keep_all(self) -> None:
+        memory.keep_named(self.plan, {bucket.label for bucket in self.plan.buckets})
 
     def peak(self, compile_step: Compile, batch: Arrays, skip_blocks: bool = True) -> Peak:
         """Of rank 0. The model is of no use afterwards."""
-        plan, carries = self._plan, self._accumulation > 1
+        plan, carries = self.plan, self._accumulation > 1
         few = plan.stage < 2 and sum(len(b.layout.pieces) for b in plan.buckets) <= _FEW_PIECES
         self._model.train()
         with rehearse(plan.partition.ranks) as group:
@@ -99,13 +96,13 @@ class Estimate:
             pieces, views = _as_updated(blocks.plan) if self._sharded else ([], set())
             given = [*pieces, *(a for a in _arrays([state, batch, carried]) if id(a) not in views)]
             self._disk.rounds.clear()
-            spills = any(bucket.on_disk for bucket in plan.buckets)
+            spills = any(bucket.state_on_disk for bucket in plan.buckets)
             run = self._in_rounds if spills else lambda step, *rest: step(*rest, True)[:-1]
             loss, *results = run(step, batch, carried)
         outputs, rounds = _arrays([state, loss, results]), self._disk.rounds
         graph = Graph([*outputs, *(array for arrays in rounds for array in arrays)], given)
         ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
-        sources = [graph.value(batch[0]), graph.value(self._disk.source)]
+        sources = [graph.value(batch[0]), graph.value(self._disk.row_origin)]
         played = lifetimes.Lifetimes(ends, sources, earlier)
         blocks.loops.unfold(played.buffers)
 
@@ -148,7 +145,7 @@ class Estimate:
             b: [mx.zeros(piece.shard_size(0), b.master_dtype) for piece in b.layout.pieces]
             for b in sharding.plan.trainable
         }
-        sharding.moments.step(gradients, mx.array(True), compiling=False)
+        sharding.parts.moments.step(gradients, mx.array(True), compiling=False)
         return results
 
     def _start(self, plan: Plan, group: Group) -> Any:
@@ -158,17 +155,22 @@ class Estimate:
             optimizer.init(Module.trainable_parameters(model))
             return optimizer
         group.backend = replace(group.backend, sum_scatter=group.size() > _MOST_HOPS)
-        cluster, disk = PaperCluster(group, math.inf), self._disk if plan.offloads else None
+        cluster = PaperCluster(group, math.inf)
+        storage = self._disk if plan.offloads else Storage()
         cluster.comm.share_out(plan.partition)
         cluster.comm.may_overlap |= plan.offloads
-        self._sharding = sharding = Sharding(optimizer, model, plan, cluster, self._options, disk)
+        self._sharding = sharding = Sharding(
+            optimizer, model, plan, cluster, self._options, storage
+        )
+        store = sharding.parts.store
         sharding.start(load=False)
         for bucket in (b for b in plan.trainable if b.proxied and self._accumulation > 1):
             zeros = [mx.zeros(p.shard_size(0), bucket.master_dtype) for p in bucket.layout.pieces]
-            sharding.store.assign(bucket, GRADIENT, zeros)
+            store.assign(bucket, GRADIENT, zeros)
         # These stay to the end, and so stand for the new weights that replace them one by one.
-        state = [sharding.state, sharding.store.uncaptured()]
-        return SimpleNamespace(state=state, update=lambda _, g: sharding.update(g))
+        uncaptured = [store.sources[b].held() for b in plan.buckets if b.state_on_disk]
+        state = [sharding.state, uncaptured]
+        return SimpleNamespace(state=state, update=lambda _, g: loop.update(sharding, g))
 
 
 def _is_of_attention(buffer: lifetimes.Buffer, square: tuple[int, ...]) -> bool:

@@ -1,15 +1,18 @@
 """A disk and a cluster that evaluate nothing. A read is zeros, made where they are used."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from ..disk.disk import Disk
+from ..disk.frozen import Frozen
+from ..disk.reads import reads_of
+from ..disk.spill import Spill, Stored
 from ..distributed.cluster import Cluster
 from ..layout.pieces import Tensor
-from ..state.disk import Disk
-from ..state.frozen import Frozen
-from ..state.spill import Spill, Stored
+from ..state.sync import StepSync
 
 
 def _as_read(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
@@ -23,8 +26,8 @@ class PaperCluster(Cluster):
 
 
 class _Frozen(Frozen):
-    def __init__(self, source: mx.array) -> None:
-        self._source = source
+    def __init__(self, origin: mx.array) -> None:
+        self._origin = origin
 
     def adopt(self, weights: Mapping[Tensor, mx.array]) -> None: ...
 
@@ -32,7 +35,7 @@ class _Frozen(Frozen):
         return [_as_read(weight.shape, weight.dtype) for weight in weights]
 
     def row_buffer(self, rows: int, width: int) -> mx.array:
-        return mx.full((rows, width), self._source[:1], mx.uint8)
+        return mx.full((rows, width), self._origin[:1], mx.uint8)
 
     def rows(self, table: Tensor, indices: np.ndarray, width: int) -> mx.array:
         return self.row_buffer(indices.size, width)
@@ -43,6 +46,7 @@ class _Frozen(Frozen):
 class _Spill(Spill):
     def __init__(self, rounds: list[list[mx.array]]) -> None:
         self._noted, self._arrays = rounds, list[mx.array]()
+        self._stream = mx.default_stream(mx.Device(mx.cpu))
 
     def put(self, array: mx.array) -> Stored:
         self._arrays.append(array)
@@ -52,12 +56,16 @@ class _Spill(Spill):
         self._noted.append([*self._arrays, *also])
         self._arrays = []
 
-    def advance(self) -> None: ...
+    def start_rounds(self) -> None: ...
 
     def finish(self) -> None: ...
 
-    def get(self, stored: Stored) -> mx.array:
-        return _as_read(stored.shape, stored.dtype)
+    def get_to_send(self, handle: Any) -> mx.array:
+        return (
+            _as_read(handle.shape, handle.dtype)
+            if isinstance(handle, Stored)
+            else super().get_to_send(handle)
+        )
 
 
 class PaperDisk(Disk):
@@ -65,9 +73,16 @@ class PaperDisk(Disk):
         # What each round would have evaluated, and then written and freed.
         self.rounds: list[list[mx.array]] = []
         # Rows seem to be computed from this, so that what follows can count as activations.
-        self.source = mx.array([0, 0], mx.uint8)
-        self.frozen, self.spill = _Frozen(self.source), _Spill(self.rounds)
+        self.row_origin = mx.array([0, 0], mx.uint8)
+        self.frozen, self.spill = _Frozen(self.row_origin), _Spill(self.rounds)
 
     def fault(self) -> None: ...
 
-    def stop_compiling(self) -> None: ...
+    def open(self, sync: StepSync) -> None:
+        reads_of(sync)
+
+    def check_step(self, compiling: bool) -> None: ...
+
+    def confirm_load(self) -> None: ...
+
+    def confirm_update(self) -> None: ...

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ..compat.arrays import raw_bytes
-from ..compat.loads import finish_loads, once_read
+from ..compat.loads import finish_loads
 from ..errors import warn
-from ..layout.pieces import Tensor
 from ..plan.buckets import MASTER, Bucket
 from .placeholders import new_placeholder
 from .progress import track
@@ -28,7 +27,7 @@ def absorb(store: Store, load: bool = True) -> None:
             for codes in _shard(store, bucket):
                 mx.eval(codes if load else [])
         mx.clear_cache()
-    store.finish_writes()
+    store.storage.finish_writes()
     store.whole = False
     if differing:
         warn(
@@ -40,30 +39,14 @@ def absorb(store: Store, load: bool = True) -> None:
 
 def restore(store: Store, for_good: bool) -> None:
     """All ranks: put the real weights back in the model."""
-    for bucket in (b for b in store.plan.buckets if b.proxied and not store.whole):
-        wholes = store.kept(bucket) if bucket.kept_as_is else {}
-        if bucket.kept:
-            store.keep(bucket, {})
-        if bucket.streamed:  # Lazily, as the model may not fit.
-            reads = (once_read(r, store.comm.stream) for r in store.frozen.read(bucket.params))
-            wholes = dict(zip(bucket.params, reads))
-        bucket.put(wholes or fetch(store, bucket))
-        if for_good:
-            store.clear(bucket, MASTER)
+    if store.whole:
+        return
+    for bucket in store.plan.buckets:
+        if bucket.proxied:
+            bucket.put(store.sources[bucket].give_back())
+            if for_good:
+                store.clear(bucket, MASTER)
     store.whole = True
-
-
-def fetch(store: Store, bucket: Bucket) -> dict[Tensor, mx.array]:
-    """All ranks: the bucket's whole weights, evaluated, as the model stores them."""
-    flats = []
-    for shard in store.shards(bucket, MASTER):
-        store.cluster.meet("gathering the weights")
-        flats.append(store.comm.gather(shard, bucket.label, bucket.dtype))
-        store.comm.chain.evaluate(flats[-1])
-    # Copies, so that one weight that outlives the rest does not hold its whole piece.
-    wholes = {t: mx.contiguous(whole) for t, whole in bucket.layout.unpack(flats).items()}
-    mx.eval(list(wholes.values()))
-    return wholes
 
 
 def _adopt_rank_zero(store: Store, bucket: Bucket) -> list[str]:
@@ -89,11 +72,12 @@ def _adopt_rank_zero(store: Store, bucket: Bucket) -> list[str]:
 
 def _shard(store: Store, bucket: Bucket) -> Iterator[list[mx.array]]:
     """Stores the bucket, yielding each piece's arrays for the caller to evaluate."""
-    for piece in range(len(bucket.layout.pieces)) if store.holds(bucket, MASTER) else ():
-        yield store.write(bucket, MASTER, piece, mx.contiguous(store.read(bucket, MASTER, piece)))
-    if bucket.kept:
-        yield store.keep(bucket, {p: mx.contiguous(w) for p, w in bucket.weights().items()})
-    if bucket.streamed:
-        store.frozen.adopt(bucket.weights())
-    for param in bucket.params if bucket.proxied else ():
-        param.write(new_placeholder(param, store.comm.size))
+    if store.holds(bucket, MASTER):
+        for piece in range(len(bucket.layout.pieces)):
+            master = mx.contiguous(store.read(bucket, MASTER, piece))
+            yield store.write(bucket, MASTER, piece, master)
+            del master
+    yield store.sources[bucket].take_in()
+    if bucket.proxied:
+        for param in bucket.params:
+            param.write(new_placeholder(param, store.comm.size))

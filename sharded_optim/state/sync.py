@@ -1,7 +1,6 @@
 """Makes the ranks meet after a step is traced and before it is evaluated, compiled or not."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -10,54 +9,86 @@ from ..compat.attention import AttentionCheck
 from ..compat.transforms import listening_tuple, value_of
 from ..distributed.cluster import Cluster
 from ..errors import ClusterError
-from .reads import Reads
 from .status import Status
 
 STEP = "a training step"
 UPDATE = "an update"
 
 
-class StepSync:
-    """A compiled step runs no Python of ours, except to rebuild the tuple in `state`.
+class StepListener:
+    """Hears of the events of a trainer's steps. Override those that matter."""
 
-    The tuple holds a count of steps, a hash of their collectives, and the number of any refusal.
-    None depends on a collective, so a rank can read them, and meet, before it evaluates the step.
+    def arrays_replaced(self) -> None:
+        """`mx.compile` has put other arrays in the state: at any of the next three events."""
+
+    def trace_began(self) -> None:
+        """A compiled function is about to run in Python, on arrays with no values."""
+
+    def trace_ended(self) -> None:
+        """The state has its earlier values again."""
+
+    def call_returned(self) -> None:
+        """The state holds a compiled step's results, unevaluated. A ValueError stops all ranks."""
+
+    def before_meeting(self) -> None:
+        """The ranks are about to meet, and then to evaluate a graph."""
+
+    def forward_returned(self, result: Any) -> None:
+        """At stages 2 and 3, after a call of the model that is outside any transform."""
+
+
+class _Tally(NamedTuple):
+    """What a compiled step tells Python. None of it depends on a collective."""
+
+    announcements: int
+    schedule: int  # A hash of the collectives that were announced.
+    refusal: int  # The number of a refusal, from 1, or 0.
+
+
+class StepSync:
+    """Follows `mx.compile` through the state that it captures.
+
+    A compiled step runs no Python of ours, except to rebuild one tuple in `state`, which holds the
+    tally. Whether that has a value, and whether it has grown, tells which event has happened:
+    `compiling` is true from a trace's beginning to its end, and each call's return leads to a
+    meeting before anything is evaluated.
     """
 
     def __init__(self, cluster: Cluster, status: Status) -> None:
         self.cluster, self.chain, self.status = cluster, cluster.comm.chain, status
-        self.compiling, self.reads = False, Reads(cluster)
         self.attention = AttentionCheck()
-        # Called when arrays from before are no longer valid: a trace has begun or ended.
-        self.on_boundary: Callable[[], None] = lambda: None
-        # Called as a trace begins, while `mx.compile` is putting its inputs into the state.
-        self.on_trace: Callable[[], None] = lambda: None
-        # Called once, before the next graph is evaluated.
-        self.before_next: list[Callable[[], None]] = []
-        # Called after each compiled step. It may raise, and all ranks then do.
-        self.after_call: Callable[[], None] = lambda: None
-        # Called with the result of each call of the model that is outside any transform.
-        self.after_forward: Callable[[Any], None] = lambda _: None
-        # `version` changes whenever the optimizer's state may have.
-        self._count = self.refused = self.version = 0
+        # By name, so that a newer one takes the place of an older.
+        self.listeners: dict[str, StepListener] = {}
+        self.compiling = False
+        # Changes whenever the optimizer's state may have.
+        self.version = 0
+        self._announcements = 0
         self._key = random_key()  # As it was when the latest trace began.
+        # All that traces have refused, and the number of the open trace's refusal.
         self._refusals: list[Exception] = []
+        self._refused = 0
         self._last_status: dict[str, Any] | None = None
+
+        # Further state that listeners want captured.
+        self.inputs: dict[str, Any] = {}
+        self._link = [self.chain.tail]
         self._tuple = listening_tuple(self._rebuilt)
-        self.state: dict[str, Any] = {"link": self.chain.tail}
-        self.state["counter"] = self._tuple([mx.array([0, 0, 0], mx.uint32)])
+        self._tally = [self._tuple([mx.array([0, 0, 0], mx.uint32)])]
+        # The tally is last, so that `mx.compile` has filled in the rest when we hear of it.
+        self.state = [self.inputs, self._link, self._tally]
 
     def announce(self, activity: str) -> None:
         """The graph issued so far may be evaluated next: meet now, or after the compiled call."""
         schedule = self.chain.take_schedule()
-        self.state["link"] = self.chain.tail
-        if self.compiling:
-            (counter,) = self.state["counter"]
-            added = mx.array([1, schedule, self.refused], mx.uint32)
-            counter = counter * mx.array([1, 31, 0], mx.uint32) + added
-            self.state["counter"] = self._tuple([counter])
-        else:
+        self._link[0] = self.chain.tail
+        if not self.compiling:
             self._meet(activity, schedule)
+            return
+        (tally,) = self._tally[0]
+        kept = _Tally(announcements=1, schedule=31, refusal=0)
+        added = _Tally(announcements=1, schedule=schedule, refusal=self._refused)
+        tally = tally * mx.array(list(kept), mx.uint32) + mx.array(list(added), mx.uint32)
+        self._tally[0] = self._tuple([tally])
 
     def refuse(self, error: Exception) -> None:
         """Raise `error`: now, or as the compiled function returns, with no update after here.
@@ -66,77 +97,106 @@ class StepSync:
         """
         if not self.compiling:
             raise error
-        if not self.refused:
+        if not self._refused:
             self._refusals.append(error.with_traceback(None))
-            self.refused = len(self._refusals)
+            self._refused = len(self._refusals)
             self.announce(STEP)
 
     def admits_update(self, error: Exception | None, stage: int) -> bool:
         """All ranks: whether an update may go ahead. If one has an `error`, all raise."""
-        if self.compiling and error:
-            self.refuse(error)
-        elif not self.compiling and (error or stage > 1):
-            # At stage 1 the other ranks hear of it at the step's only meeting.
-            self.cluster.meet(UPDATE if stage > 1 else STEP, self.chain.take_schedule(), error)
-        return not self.refused
+        if self.compiling:
+            if error:
+                self.refuse(error)
+        elif stage > 1:
+            self.cluster.meet(UPDATE, self.chain.take_schedule(), error)
+        elif error:  # At stage 1 the other ranks hear of it at the step's only meeting.
+            self.cluster.meet(STEP, self.chain.take_schedule(), error)
+        return not self._refused
 
     def extend(self) -> None:
         """Add the collectives issued since the meeting, which are the same on every rank."""
         self.chain.take_schedule()
-        self.state["link"] = self.cluster.agreed = self.chain.tail
+        self._link[0] = self.cluster.agreed = self.chain.tail
 
     def check(self) -> None:
         """Raise what the latest update found."""
         self._last_status = None
         self.status.check()
 
+    def note_forward(self, result: Any) -> None:
+        for listener in self._listening():
+            listener.forward_returned(result)
+
+    def _listening(self) -> list[StepListener]:
+        return list(self.listeners.values())
+
     def _meet(self, activity: str, schedule: int, error: Exception | None = None) -> None:
-        while self.before_next:
-            self.before_next.pop()()
-        self.cluster.watchdog.step += activity == STEP
+        for listener in self._listening():
+            listener.before_meeting()
+        if activity == STEP:
+            self.cluster.watchdog.step += 1
         try:
             self.cluster.meet(activity, schedule, error, binding=activity in (STEP, UPDATE))
         except ClusterError:
-            if self.cluster.agreed is not None:
-                raise
-            # What was refused must not run behind some later collective, such as a save's.
-            self.state["link"] = mx.array(0)
-            self.chain.restart(self.state["link"])
+            if self.cluster.agreed is None:
+                # What was refused must not run behind some later collective, such as a save's.
+                self._link[0] = mx.array(0)
+                self.chain.restart(self._link[0])
             raise
 
-    def _rebuilt(self, counter: mx.array) -> None:
-        value = value_of(counter)
-        stepped = value is not None and value[0] > self._count
-        if stepped or self.compiling != (value is None):
-            self.compiling, self.refused = value is None, 0
-            self.chain.restart(self.state["link"])
-            self.on_boundary()
-            if self.compiling:
-                self._key = random_key()
-                self.reads.begin_trace()
-                self.on_trace()
-        if stepped:
-            self._count, self.version = value[0], self.version + 1
+    def _rebuilt(self, array: mx.array) -> None:
+        values = value_of(array)
+        if values is None:
+            if not self.compiling:
+                self._trace_began()
+            return
+        if self.compiling:
+            self._trace_ended()
+        tally = _Tally(*values)
+        if tally.announcements > self._announcements:
             try:
-                self._after_step(*value[1:])
+                self._call_returned(tally)
             except BaseException:
-                # `mx.compile` now stops filling in the state. The rest of ours is done by then.
-                self.state["counter"] = tuple.__new__(self._tuple, [counter])
-                if value_of(random_key()) is None and (words := value_of(self._key)):
-                    set_random_key(words)
+                self._finish_filling(array)
                 raise
 
-    def _after_step(self, schedule: int, refusal: int) -> None:
-        error = self._refusals[refusal - 1] if refusal else None
-        self.reads.rows.fill()
-        try:
-            self.after_call()
-        except ValueError as found:
-            error = error or found
-        self._meet(STEP, schedule, error)
+    def _arrays_replaced(self, compiling: bool) -> None:
+        self.compiling, self._refused = compiling, 0
+        self.chain.restart(self._link[0])
+        for listener in self._listening():
+            listener.arrays_replaced()
+
+    def _trace_began(self) -> None:
+        self._arrays_replaced(compiling=True)
+        self._key = random_key()
+        for listener in self._listening():
+            listener.trace_began()
+
+    def _trace_ended(self) -> None:
+        self._arrays_replaced(compiling=False)
+        for listener in self._listening():
+            listener.trace_ended()
+
+    def _call_returned(self, tally: _Tally) -> None:
+        self._arrays_replaced(compiling=False)
+        self._announcements = tally.announcements
+        self.version += 1
+        error = self._refusals[tally.refusal - 1] if tally.refusal else None
+        for listener in self._listening():
+            try:
+                listener.call_returned()
+            except ValueError as found:
+                error = error or found
+        self._meet(STEP, tally.schedule, error)
         # Reading this step's status would evaluate it while `mx.compile` still holds the old
         # state, and double the memory. So its faults are raised one step later.
         last, self._last_status = self._last_status, None
         if last:
             self.status.check(last)
         self._last_status = dict(self.status.state)
+
+    def _finish_filling(self, tally: mx.array) -> None:
+        """An exception stops `mx.compile` from filling in the tally and the random key."""
+        self._tally[0] = tuple.__new__(self._tuple, [tally])
+        if value_of(random_key()) is None and (words := value_of(self._key)):
+            set_random_key(words)

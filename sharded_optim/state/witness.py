@@ -14,9 +14,10 @@ import mlx.core as mx
 from ..compat.arrays import identity, same_buffer
 from ..compat.transforms import from_compile
 from ..plan.buckets import Plan
+from .sync import StepListener
 
 
-class Witness:
+class Witness(StepListener):
     """One resident weight, as it was before the latest compiled update and after it."""
 
     def __init__(self, plan: Plan) -> None:
@@ -25,7 +26,7 @@ class Witness:
         self._model_is_later = False
         self.state = {"before": mx.zeros(0), "after": mx.zeros(0)}
 
-    def begin_trace(self) -> None:
+    def trace_began(self) -> None:
         """`mx.compile` has put its inputs into our state, and into the model if that is first."""
         self._model_is_later = self._param is not None and not from_compile([self._param.read()])
 

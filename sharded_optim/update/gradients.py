@@ -16,6 +16,7 @@ from ..state.status import Fault
 from ..state.store import Store
 from ..state.sync import STEP, UPDATE, StepSync
 from .moments import Moments, Shards
+from .report import Report
 from .settings import Settings
 from .treatment import Treatment
 
@@ -72,8 +73,7 @@ class Update:
             if apply.item():
                 self.moments.step(true, apply, compiling=False)
             self.sync.extend()
-        if any(bucket.on_disk for bucket in self.plan.buckets):
-            self.store.cluster.meet("writing the update to disk")
+        self.store.storage.confirm_update()
 
     def discard(self) -> None:
         with self.status.integrity.changing("discarding the gradients", Harm.GRADIENTS):
@@ -164,24 +164,31 @@ class Update:
             norms, (factors, mistreated) = self.code.norms, self.code.decode(rows)
             mistreated = mistreated | edited | self._mistreated
         squares = [mx.array(0.0), *(squared_norm(s) for held in shards.values() for s in held)]
-        noted = (self.status.state[key] for key in ("fingerprint", "counted"))
-        head = mx.stack([mx.stack(squares).sum(), mistreated, *noted])
-        report = mx.concatenate([head, factors, *(s.astype(mx.float32) for s in samples)])
-        reports = self.comm.table(report, "update")
-        resident, by_rank = reports[:, 0].sum(), reports[:, 4 : 4 + count]
-        factors, prints = by_rank.mean(axis=0), reports[:, 2]
+        reports = Report(
+            resident_square=mx.stack(squares).sum(),
+            mistreated=mistreated,
+            fingerprint=self.status.state["fingerprint"],
+            counted=self.status.state["counted"],
+            factors=factors,
+            samples=mx.concatenate([mx.zeros(0), *(s.astype(mx.float32) for s in samples)]),
+        ).exchange(self.comm)
+
+        resident, factors = reports.resident_square.sum(), reports.factors.mean(axis=0)
         if self.comm.size > 1:
-            same = mx.all(prints == prints[0]) & (prints[0] > 0) & mx.isfinite(prints[0])
+            first = reports.fingerprint[0]
+            same = mx.all(reports.fingerprint == first) & (first > 0) & mx.isfinite(first)
             self.status.state["identical"] = same
         if count:
-            uneven = mx.abs(by_rank - factors) > 3 * RANK_SPREAD * mx.abs(factors)
+            uneven = mx.abs(reports.factors - factors) > 3 * RANK_SPREAD * mx.abs(factors)
             finite = mx.isfinite(resident + mx.square(norms).sum())
-            self.status.flag(Fault.TREATMENT, finite & (mx.any(reports[:, 1]) | mx.any(uneven)))
+            self.status.flag(
+                Fault.TREATMENT, finite & (mx.any(reports.mistreated) | mx.any(uneven))
+            )
         if samples:
-            values = reports[:, 4 + count :]
-            apart = mx.abs(values - values[0]) > 1e-3 * mx.abs(values[0]) + 1e-12
+            first = reports.samples[0]
+            apart = mx.abs(reports.samples - first) > 1e-3 * mx.abs(first) + 1e-12
             self.status.flag(Fault.NOT_AVERAGED, mx.isfinite(resident) & mx.any(apart))
-        counted = mx.where(mx.all(reports[:, 3] == 1), 1.0, reports[:, 3].mean())
+        counted = mx.where(mx.all(reports.counted == 1), 1.0, reports.counted.mean())
         return factors, mx.sqrt(resident + mx.square(factors * norms).sum()), counted
 
     def _proxied_shards(self, factors: mx.array) -> dict[Bucket, Shards]:

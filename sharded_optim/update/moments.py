@@ -59,7 +59,7 @@ class Moments:
             self.store.cluster.meet("making the optimizer's state")
             optimizer.init(self._tree({b: self.store.shards(b, MASTER) for b in buckets}))
             self.comm.chain.evaluate(optimizer.state if load else [])
-        self.store.finish_writes()
+        self.store.storage.finish_writes()
 
     def step(self, gradients: dict[Bucket, Shards], apply: mx.array, compiling: bool) -> None:
         """Update every bucket, using up `gradients`. Where `apply` is false, nothing changes."""
@@ -82,13 +82,13 @@ class Moments:
             elif _rule(bucket).needs == "tensor":
                 masters = self._by_tensor(bucket, gradients.pop(bucket), apply)
                 self.store.assign(bucket, MASTER, masters, self._dithers[0])
-            self.store.start_kept(bucket)
+            self.store.end_update(bucket)
         for optimizer, buckets in self._trees.items():
             self._by_tree(optimizer, {bucket: gradients[bucket] for bucket in buckets}, apply)
         self._pacing.reset()
         self._dithers = []
         self.comm.hand_over([])
-        self.store.finish_writes()
+        self.store.storage.finish_writes()
         for optimizer, old in before.items():
             for name, container, key, value in state_places(optimizer):
                 # State that an optimizer first makes in a skipped update starts from zero.
@@ -151,7 +151,7 @@ class Moments:
                 stored.append(master)
             results = [master] if compiling and not bucket.lean else stored
             self._pacing.updated(bucket.layout.pieces[piece], results)
-        store.regather(bucket, masters)
+        store.sources[bucket].renew(masters)
 
     def _by_tensor(self, bucket: Bucket, gradients: Shards, apply: mx.array) -> Shards:
         """Each rank updates some of the tensors whole, and a reduce-scatter hands them out."""

@@ -22,8 +22,9 @@ from sharded_lm.compat import saves
 from sharded_lm.training import job, run
 from sharded_optim import ShardedOptimizer
 from sharded_optim.checkpoint import tensorfile
+from sharded_optim.disk import source, spill
 from sharded_optim.distributed.collectives import Collectives
-from sharded_optim.state import loading, store
+from sharded_optim.state import loading
 from tests.support import cluster, models, parity
 from tests.support.marks import needs_standin, slow
 from tests.support.tiny_model import DATA, write_model
@@ -41,8 +42,8 @@ LONGEST_WAIT = 0.4
 @pytest.fixture(scope="module")
 def slow_io(tmp_path_factory):
     library = tmp_path_factory.mktemp("slow_io") / "slow_io.so"
-    source = cluster.ROOT / "tests/standin/slow_io.cpp"
-    subprocess.run(["g++", "-shared", "-fPIC", source, "-o", library], check=True)
+    code = cluster.ROOT / "tests/standin/slow_io.cpp"
+    subprocess.run(["g++", "-shared", "-fPIC", code, "-o", library], check=True)
     return library
 
 
@@ -70,7 +71,7 @@ def longest_wait(slow_io, tmp_path):
 def let_the_gpu_wait():
     """The control: takes away what makes the host wait."""
     loading.finish_loads = tensorfile.finish_loads = lambda arrays: None
-    loading.once_read = store.once_read = lambda load, stream: load
+    source.once_read = spill.once_read = lambda load, stream: load
     Collectives.await_sums = lambda self, gradients: self.chain.follow(gradients)
     saves.keep_in_step = lambda handle: None
     run.ending_in_a_meeting = job.ending_in_a_meeting = without_a_meeting

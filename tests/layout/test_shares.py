@@ -85,7 +85,7 @@ def test_each_ranks_state_follows_its_share(shares, lean):
     def held(_):
         model = models.llama(layers=2, width=128)
         optimizer = ShardedOptimizer(optim.Adam(0.1), model, shares=shares, lean_state=lean)
-        store = optimizer._sharding.store
+        store = optimizer._sharding.parts.store
         return sum(a.nbytes for _, a in tree_flatten([store.state(True), store.state(False)]))
 
     sizes = np.array(run_ranks(len(shares), held))

@@ -68,8 +68,9 @@ def test_a_planners_choice_keeps_just_those_units():
         estimate = Estimate(models.llama(), optim.Adam(1e-5), 4, with_defaults({}), 1)
         plan = ShardedOptimizer(optim.Adam(1e-5), models.llama())._sharding.plan
         block = sum(bucket.gathered_bytes for bucket in plan.units["model.layers.0"])
-        estimate.keep([2 * block])
-        optimizer = wrap_as_planned(optim.Adam(1e-5), models.llama(), {}, estimate.kept())
+        memory.keep_units(estimate.plan, [2 * block])
+        labels = [bucket.label for bucket in estimate.plan.buckets if bucket.kept]
+        optimizer = wrap_as_planned(optim.Adam(1e-5), models.llama(), {}, labels)
     kept = [bucket for bucket in optimizer._sharding.plan.buckets if bucket.kept]
     assert block < sum(bucket.gathered_bytes for bucket in kept) <= 2 * block
 

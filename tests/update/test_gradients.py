@@ -101,7 +101,7 @@ def trained(stage, combine, mode="eager", steps=2, **keywords):
 
 def snapshot(loop):
     """The weights, masters, moments, step and rate, as bytes."""
-    (ours,) = loop.optimizer.state[STATE_KEY]
+    ((ours, _),) = loop.optimizer.state[STATE_KEY]
     held = [ours["moments"], ours["store"]]
     held += [loop.model.parameters(), loop.optimizer.step, loop.optimizer.learning_rate]
     return [models.as_numpy(array).tobytes() for _, array in tree_flatten(held)]

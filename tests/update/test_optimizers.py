@@ -313,7 +313,7 @@ def test_state_and_work_fall_with_the_number_of_ranks(kind, stage, monkeypatch):
         mx.eval(gradients, mx.distributed.all_sum(mx.array(0)))
         monkeypatch.setattr(kind, "apply_single", counted)
         optimizer.update(model, gradients)
-        state = optimizer.state[rules.STATE_KEY][0]["moments"] if stage else optimizer.state
+        state = optimizer.state[rules.STATE_KEY][0][0]["moments"] if stage else optimizer.state
         return sum(array.nbytes for _, array in tree_flatten(state))
 
     (whole,) = run_ranks(1, functools.partial(state_bytes, stage=0))

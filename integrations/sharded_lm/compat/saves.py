@@ -20,7 +20,7 @@ from mlx.utils import tree_map_with_path
 from sharded_lm.compat.unknown_trainers import HOW_TO_SAVE, asks_when_to_save, judge_unknown
 from sharded_lm.compat.validation import keep_in_step
 from sharded_optim import ShardedOptimizer
-from sharded_optim.integration import Handle, drop_buffer, warn
+from sharded_optim.integration import Handle, StepListener, drop_buffer, warn
 
 # The trainers that we serve, and whether all of their ranks save, not only rank 0.
 _SERVED = {
@@ -71,7 +71,7 @@ class _Weights(dict[str, mx.array]):
     """A dict that can be weakly referred to."""
 
 
-class _Server:
+class _Server(StepListener):
     """Answers the trainer's `model.trainable_parameters()` with whole weights, at a save."""
 
     def __init__(self, handle: Handle, frame: FrameType) -> None:
@@ -90,7 +90,7 @@ class _Server:
         # Hung on the trainer's frame, so that they live no longer than it does.
         frame.f_locals["sharded_weights"] = weights
         self.weights = weakref.ref(weights)
-        handle.before_next_step(self._release)
+        handle.listen("saves", self)
 
     def __call__(self, tree: Any) -> Any:
         # Past the line that we hook, the trainer does nothing but save.
@@ -106,7 +106,7 @@ class _Server:
             )
         return tree_map_with_path(lambda name, leaf: weights.get(name, leaf), tree)
 
-    def _release(self) -> None:
+    def before_meeting(self) -> None:
         # The trainer keeps what it saved in a local variable until its next save.
         weights = self.weights() or _Weights()
         for array in weights.values():

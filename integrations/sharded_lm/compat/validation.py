@@ -7,13 +7,12 @@ to finish its batches waits for the last, and Metal kills a GPU that waits five 
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import mlx.core as mx
 
-from sharded_optim.integration import Cluster, Handle
+from sharded_optim.integration import Cluster, Handle, StepListener
 
 # As `evaluate`'s number of batches: it draws until there are no more.
 ALL_BATCHES = -1
@@ -37,7 +36,15 @@ def keep_in_step(handle: Handle) -> None:
     """For a bare trainer, whose batches are not ours: meet after each call that validates."""
     cluster = handle.cluster
     if cluster.size > 1 and cluster.comm.overlaps:
-        handle.after_each_forward(partial(_meet_if_validating, cluster))
+        handle.listen("validation", _Validation(cluster))
+
+
+class _Validation(StepListener):
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def forward_returned(self, result: Any) -> None:
+        _meet_if_validating(self._cluster, result)
 
 
 def _meet_if_validating(cluster: Cluster, result: Any) -> None:
@@ -47,7 +54,7 @@ def _meet_if_validating(cluster: Cluster, result: Any) -> None:
             # Only mlx-lm's own batches are sure to be as many on every rank.
             if frame.f_locals.get("iterate_batches") is frame.f_globals["iterate_batches"]:
                 cluster.drain()
-                with cluster.reading():
+                with cluster.naming_faults():
                     mx.eval(result)
                 cluster.meet("a validation batch")
             return

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import json
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,15 +17,22 @@ from sharded_lm.head.loss import loss_by
 from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.inputs.options import optimizer_keywords
 from sharded_lm.planning.outline import Outline
-from sharded_optim.integration import Costs, Estimate, Peak
+from sharded_optim.integration import (
+    Costs,
+    Estimate,
+    Forecast,
+    Peak,
+    Plan,
+    SetUp,
+    costs,
+    first_that_fits,
+)
 from sharded_optim.testing import rehearse
 
 # A peak fits if this much more would: the plan's error is below that.
 MARGIN = 1.1
 # Bytes a second: the slowest Mac's disk, and 10 Gbit Ethernet where the link is not known.
 _DISK_RATE, LINK_RATE = 1.5e9, 10e9 / 8
-# Shares that we choose are whole numbers with about this sum.
-_SLOTS = 64
 # These change neither the model nor the trainer's arguments.
 _NOT_BUILT = ("shares", "offload", "tokens")
 
@@ -113,7 +119,7 @@ class Planner:
             ours = {"loss": partial(loss_by, lambda _: "")} if stage else {}
             estimate = self.estimate(args, stage)
             if all_kept:
-                estimate.keep([sys.maxsize])
+                estimate.keep_all()
             step = partial(compiled_step, self._build(args) | ours)
             self._built = None  # Tracing uses the model up.
             with _collector_paused():
@@ -144,56 +150,38 @@ class Planner:
     def choose(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         """The fastest set-up that fits: the one that moves least over the link and the disk."""
         # Stage 3 never sends less than stage 2, and stage 2 updates faster than stage 1.
-        lower = (stage for stage in stages if stage < 3)
-        for stage in sorted(lower, key=lambda stage: (self.costs(args, stage).bytes_sent, -stage)):
-            if choice := self._shared_out(args, stage):
-                return choice
-        if 3 not in stages:
-            return None
-        choices = [self._shared_out(args, 3)]
-        if (on_disk := self.leanest(args)) is not args and (not choices[0] or args.ranks > 1):
-            choices.append(self._shared_out(on_disk, 3))
+        lower = [stage for stage in stages if stage < 3]
+        lower.sort(key=lambda stage: (self.costs(args, stage).bytes_sent, -stage))
+        choice = self._first_that_fits(args, lower)
+        if choice or 3 not in stages:
+            return choice
+        choices = [self._first_that_fits(args, [3])]
+        on_disk = self.leanest(args)
+        if on_disk is not args and (not choices[0] or args.ranks > 1):
+            choices.append(self._first_that_fits(on_disk, [3]))
         return min(filter(None, choices), key=self._seconds, default=None)
 
     def _seconds(self, choice: Choice) -> float:
         return choice.bytes_sent / self.link_rate + choice.bytes_read / _DISK_RATE
 
-    def _shared_out(self, args: SimpleNamespace, stage: int) -> Choice | None:
-        """With the shares given, or else with shares that follow the room on each rank."""
-        ranks, may_share = range(args.ranks), self.may_share(args)
-        at_rest = self.spares(args, [self.costs(args, stage, r).held.resting for r in ranks])
-        if (sum if may_share else min)(at_rest) < 0:
-            return None
-        # A piece's temporaries follow the shares too, so a first guess may need correcting.
-        for _ in range(3 if may_share else 1):
-            spares = self.spares(args, peaks := self.peaks(args, stage))
-            if min(spares) >= 0:
-                return self._filled(args, stage, peaks)
-            rooms = [spares[r] / MARGIN + self.costs(args, stage, r).shards for r in ranks]
-            if sum(spares) < 0 or min(rooms) <= 0:
-                break
-            args = varied(args, shares=[max(1, int(_SLOTS * room / sum(rooms))) for room in rooms])
-        return None
-
-    def _filled(self, args: SimpleNamespace, stage: int, peaks: list[int]) -> Choice:
-        """With as many units kept as fit."""
-        estimate = self.estimate(args, stage)
-        # The margin is on the whole peak, kept units included.
+    def _first_that_fits(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+        set_ups = [SetUp(stage, args.offload, args.shares) for stage in stages]
         budgets = self.budgets(args)
-        taken = estimate.keep([int(b / MARGIN) - peak for b, peak in zip(budgets, peaks)])
-        costs = _costs(estimate, args)
-        peaks = [peak + more for peak, more in zip(peaks, taken)]
-        if any(taken) and estimate.all_kept:  # No unit is in flight, as some were in that peak.
-            peaks = self.peaks(args, stage, all_kept=True)
+        fitted = first_that_fits(_Traced(self, args), set_ups, budgets, self.may_share(args))
+        if fitted is None:
+            return None
+        set_up, plan = fitted.set_up, fitted.plan
+        steps = args.grad_accumulation_steps
+        by_rank = [costs(plan, steps, rank=rank) for rank in plan.partition.distinct()]
         return Choice(
-            stage,
-            args.offload,
-            args.shares,
-            peaks,
-            bytes_sent=max(cost.bytes_sent for cost in costs),
-            bytes_read=max(cost.disk.read for cost in costs),
-            kept_units=costs[0].kept_units,
-            kept=estimate.kept(),
+            set_up.stage,
+            set_up.offload,
+            list(set_up.shares) if set_up.shares else None,
+            fitted.peaks,
+            bytes_sent=max(own.bytes_sent for own in by_rank),
+            bytes_read=max(own.disk.read for own in by_rank),
+            kept_units=by_rank[0].kept_units,
+            kept=[bucket.label for bucket in plan.buckets if bucket.kept],
             budgets=budgets,
         )
 
@@ -203,6 +191,30 @@ class Planner:
             with rehearse(args.ranks):
                 self._built = key, self.outline.build(args)
         return self._built[1]
+
+
+class _Traced(Forecast):
+    """The planner's figures for one job, as the core's chooser asks for them."""
+
+    margin = MARGIN
+
+    def __init__(self, planner: Planner, args: SimpleNamespace) -> None:
+        self._planner, self._args = planner, args
+
+    def plan(self, set_up: SetUp) -> Plan:
+        return self._planner.estimate(self._with(set_up), set_up.stage).plan
+
+    def costs(self, set_up: SetUp, rank: int) -> Costs:
+        return self._planner.costs(self._with(set_up), set_up.stage, rank)
+
+    def peaks(self, set_up: SetUp) -> list[int]:
+        return self._planner.peaks(self._with(set_up), set_up.stage)
+
+    def peaks_with_all_kept(self, set_up: SetUp) -> list[int]:
+        return self._planner.peaks(self._with(set_up), set_up.stage, all_kept=True)
+
+    def _with(self, set_up: SetUp) -> SimpleNamespace:
+        return varied(self._args, offload=set_up.offload, shares=set_up.shares)
 
 
 def _costs(estimate: Estimate, args: SimpleNamespace) -> list[Costs]:

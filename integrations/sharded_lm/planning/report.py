@@ -86,7 +86,9 @@ def _disk(
     )
     # A weight that the loader has stacked or cast is in no file, and is copied once.
     in_files = {(str(array.dtype), array.nbytes) for array in planner.outline.tensors().values()}
-    copies = sum(p.nbytes for p in estimate.streamed() if (str(p.dtype), p.nbytes) not in in_files)
+    copies = sum(
+        p.nbytes for p in estimate.weights_on_disk() if (str(p.dtype), p.nbytes) not in in_files
+    )
     iters = iters_for(asked, planner.train_rows) if asked.epochs else max(0, asked.iters)
     updates, saves = iters // asked.grad_accumulation_steps, -(-iters // asked.save_every)
     weights, checkpoint = estimate.saved_bytes()

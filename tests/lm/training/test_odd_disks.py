@@ -9,8 +9,8 @@ import pytest
 
 from sharded_lm.fusing import destination
 from sharded_optim.checkpoint import files
+from sharded_optim.disk.scratch import Scratch
 from sharded_optim.errors import RankWarning
-from sharded_optim.state.scratch import Scratch
 from tests.support.checkpoints import listing, raw
 
 SAVES = "--iters 3 --save-every 1 --keep-checkpoints 1"

@@ -17,9 +17,9 @@ from mlx_lm.tuner.trainer import train as stock_train
 
 import sharded_lm
 from sharded_optim import ClusterError, ShardedOptimizer
+from sharded_optim.disk.scratch import Scratch
 from sharded_optim.distributed.cluster import Cluster
-from sharded_optim.state.scratch import Scratch
-from tests.state.test_offload import ROWS, load
+from tests.disk.test_offload import ROWS, load
 from tests.support import cluster, models
 from tests.support.parity import Losses, loop_run, trainer_run
 from tests.support.tiny_model import write_model

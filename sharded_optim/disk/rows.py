@@ -39,6 +39,8 @@ def read_now(frozen: Frozen, tables: Sequence[Tensor], indices: mx.array) -> lis
 
 
 class Rows:
+    """A trace calls `read_later`, and `fill` follows each call of what it traced."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         # Traces share buffers, whose lengths are powers of two, because each padded length of a

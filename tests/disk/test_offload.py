@@ -15,8 +15,8 @@ from mlx_lm.tuner.trainer import default_loss
 
 from sharded_optim import ShardedOptimizer
 from sharded_optim.compat.transforms import compile_is_on
+from sharded_optim.disk import frozen
 from sharded_optim.distributed.collectives import Collectives
-from sharded_optim.state import frozen
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import cluster, models
 from tests.support.marks import slow

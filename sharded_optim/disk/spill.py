@@ -11,13 +11,16 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from ..compat.arrays import raw_bytes
+from ..compat.loads import once_read
 from ..compat.transforms import Arrays
 from ..distributed.cluster import Cluster
+from ..state.backing import Backing
 from .scratch import Scratch
 
 
@@ -39,9 +42,13 @@ class Stored:
         self.shape, self.dtype, self.path = array.shape, array.dtype, Path()
 
 
-class Spill:
+class Spill(Backing):
+    """An array is put in the open round, which ends, then runs, and is written as the next runs."""
+
+    holds_arrays = False
+
     def __init__(self, scratch: Scratch, cluster: Cluster) -> None:
-        self._scratch, self._cluster = scratch, cluster
+        self._scratch, self._cluster, self._stream = scratch, cluster, cluster.comm.stream
         self._open: list[Stored] = []
         # Each round's arrays to store, and others that must be computed before those are freed.
         self._rounds: deque[tuple[list[Stored], Arrays]] = deque()
@@ -55,28 +62,39 @@ class Spill:
         self._rounds.append((self._open, also))
         self._open = []
 
-    def advance(self) -> None:
+    def start_rounds(self) -> None:
         """Start each round that has ended, and meanwhile write the one before it."""
         while self._rounds:
             stored, also = self._rounds.popleft()
-            with self._cluster.reading():
+            with self._cluster.naming_faults():
                 mx.async_eval([s.array for s in stored], also)
             self._write_running()
             self._running = stored
 
     def finish(self) -> None:
-        self.advance()
+        self.start_rounds()
         self._write_running()
 
-    def get(self, stored: Stored) -> mx.array:
+    def get(self, handle: Any) -> mx.array:
+        return once_read(self.get_to_send(handle), self._stream)
+
+    def preparing_to_send(self) -> contextlib.AbstractContextManager[object]:
+        """Compute must not wait for the disk, so what comes from there is cast as it arrives."""
+        stream: Any = mx.stream(self._stream)
+        return stream  # type: ignore[no-any-return]
+
+    def get_to_send(self, handle: Any) -> mx.array:
         """A new lazy read, which holds the file's contents even if it is removed."""
+        if isinstance(handle, mx.array):  # The store's mark for a gradient that is absent.
+            return handle
+        stored: Stored = handle
         if stored.array is not None:
             return stored.array
         with self._scratch.guarded():
-            if not self._cluster.disk_fault():
-                raw = mx.load(str(stored.path), stream=self._cluster.comm.stream)
+            if not self._cluster.fault():
+                raw = mx.load(str(stored.path), stream=self._stream)
                 assert isinstance(raw, mx.array)
-                with mx.stream(self._cluster.comm.stream):
+                with mx.stream(self._stream):
                     return raw.view(stored.dtype).reshape(stored.shape)
         return unreadable(stored.shape, stored.dtype)
 
@@ -85,9 +103,9 @@ class Spill:
             stored = self._running.pop()
             array, stored.array = stored.array, None
             assert array is not None
-            with self._cluster.reading():
+            with self._cluster.naming_faults():
                 mx.eval(array)
-            if self._cluster.disk_fault():
+            if self._cluster.fault():
                 continue
             raw = raw_bytes(array)
             stored.path = self._scratch.new_file(".npy")

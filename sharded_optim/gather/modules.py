@@ -1,0 +1,49 @@
+"""Which of a model's modules are units and layers, and which weights lie behind their proxies."""
+
+import mlx.core as mx
+from mlx.nn import Module
+
+from ..layout.units import Param, modules_of
+from ..plan.buckets import Bucket, Plan
+from .replay import Slot, members
+
+
+class ModuleMap:
+    """Made once for a plan, and never changed. Modules are told apart by their ids."""
+
+    def __init__(self, model: Module, plan: Plan) -> None:
+        self.model = model
+        # By a unit's path: its buckets that are behind proxies.
+        self.buckets = {
+            unit: [bucket for bucket in buckets if bucket.proxied]
+            for unit, buckets in plan.units.items()
+        }
+        self.bucket_of: dict[Param, Bucket] = {
+            param: bucket for bucket in plan.buckets for param in bucket.params
+        }
+        # By a module's id and a key: the weight that a proxy stands in front of.
+        self.proxied: dict[int, dict[str, Param]] = {}
+        for param, bucket in self.bucket_of.items():
+            if bucket.proxied:
+                self.proxied.setdefault(id(param.container), {})[param.key] = param
+        modules = modules_of(model)
+        self._units = {id(module): path for path, module in modules.items() if path in self.buckets}
+        self._layers = {id(module): self._find_weights(module) for module in modules.values()}
+
+    def unit_of(self, module: Module) -> str | None:
+        """The module's path, if it is a unit."""
+        return self._units.get(id(module))
+
+    def layer_weights(self, module: Module | None) -> dict[Slot, Param]:
+        """The weights behind proxies, if `module` is a layer that lies within one unit."""
+        return self._layers.get(id(module), {})
+
+    def _find_weights(self, module: Module) -> dict[Slot, Param]:
+        if not any(isinstance(value, mx.array) for value in module.values()):
+            return {}
+        found = {}
+        for name, member in members(module).items():
+            for key, param in self.proxied.get(id(member), {}).items():
+                found[name, key] = param
+        units = {param.unit for param in found.values()}
+        return found if len(units) == 1 else {}
