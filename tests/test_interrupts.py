@@ -303,7 +303,7 @@ def test_a_trace_that_was_cut_short_is_named_at_the_save(stage, tmp_path):
 def test_the_checks_notice_half_a_change_that_is_saved(monkeypatch, tmp_path):
     monkeypatch.setattr(Integrity, "objection", lambda *_: None)
     with pytest.raises(AssertionError, match=r"^\d+"):  # The point, so not a later assertion.
-        test_an_update_is_whole_or_cannot_be_saved("on disk", throw, 6, tmp_path)
+        test_an_update_is_whole_or_cannot_be_saved("on disk", throw, 30, tmp_path)
 
 
 @pytest.mark.parametrize("stage", [1, 3])

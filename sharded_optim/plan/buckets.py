@@ -132,8 +132,8 @@ class Bucket:
             param.write(wholes[param])
 
     def encoding(self, kind: Kind) -> Encoding:
-        """How the masters, the gradients or one of the moments are stored."""
-        if not (self.lean and self.rule) or kind == GRADIENT:
+        """How the masters, or one of the moments, are stored."""
+        if not (self.lean and self.rule):
             return Encoding()
         if kind == MASTER:
             return Float24()

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from ..compat.scheduling import depends
 from ..distributed.cluster import Cluster
-from ..layout.encodings import NEAREST, Dither
+from ..layout.encodings import NEAREST, Dither, Encoding
 from ..layout.pieces import Layout, Tensor
 from ..layout.units import Param
 from ..plan.buckets import GRADIENT, MASTER, Bucket, Kind, Plan
@@ -73,7 +73,7 @@ class Store:
             codes = list(map(self._backings[bucket].get, self._codes[bucket, kind][piece]))
         model_has_weights = self.whole or not bucket.proxied
         if kind != MASTER or not model_has_weights:
-            return bucket.encoding(kind).decode(codes)
+            return _encoding(bucket, kind).decode(codes)
         current = bucket.layout.pieces[piece].pack(bucket.weights(), bucket.dtype, self.comm.rank)
         if not codes or bucket.master_dtype == bucket.dtype:
             return current.astype(bucket.master_dtype)
@@ -193,6 +193,11 @@ class Store:
     def _put(
         self, bucket: Bucket, kind: Kind, piece: int, values: mx.array, dither: Dither
     ) -> list[mx.array]:
-        codes = bucket.encoding(kind).encode(values, dither)
+        codes = _encoding(bucket, kind).encode(values, dither)
         self._codes[bucket, kind][piece][:] = map(self._backings[bucket].put, codes)
         return codes
+
+
+def _encoding(bucket: Bucket, kind: Kind) -> Encoding:
+    """Gradients last only until the update, and are stored as they are."""
+    return Encoding() if kind == GRADIENT else bucket.encoding(kind)

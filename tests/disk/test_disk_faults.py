@@ -131,8 +131,8 @@ def test_a_read_that_fails_inside_a_step_ends_every_rank(trainer, tmp_path):
 
 def test_nothing_is_evaluated_after_a_failed_read(tmp_path):
     mx.save(str(path := tmp_path / "array.npy"), mx.ones(10_000))
-    lone = Cluster(None, timeout=60)
-    lone.disk_checks.add(lambda: None)
+    optimizer = ShardedOptimizer(optim.SGD(0.1), models.Net(), offload="all", offload_dir=tmp_path)
+    lone = optimizer._sharding.cluster
     lone.agreed = mx.load(str(path))
     os.truncate(path, 1000)
     with pytest.raises(OSError, match="could not read offloaded"):

@@ -100,9 +100,9 @@ def test_masters_are_cast_and_gradients_added_on_the_compute_stream(monkeypatch)
     stream, seen = mx.new_stream(mx.cpu), []
     weights, scatter = Store.weights, collectives.Collectives.start_reduce_scatter
 
-    def noted(*args):
+    def noted(*args, **keywords):
         seen.append(mx.default_stream(mx.cpu) == stream)
-        return weights(*args)
+        return weights(*args, **keywords)
 
     def unadded(*args):
         seen.append(len(terms := scatter(*args)) == 2)
