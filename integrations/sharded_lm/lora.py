@@ -16,7 +16,8 @@ from sharded_lm.compat.ring import without_ring_log
 from sharded_lm.inputs import options
 from sharded_lm.inputs.errors import InputError, error_lines
 from sharded_lm.training import departure
-from sharded_lm.training.job import READING, Job
+from sharded_lm.training.job import Job
+from sharded_lm.training.preflight import READING
 from sharded_optim import ClusterError
 from sharded_optim.integration import Cluster, RankWarning, die_soon
 

@@ -38,10 +38,11 @@ def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, m
 def loss_by(
     prove: Callable[[Head], str], model: Module, batch: mx.array, lengths: mx.array
 ) -> tuple[mx.array, mx.array]:
+    """`loss`, where `prove` says why a head cannot run in chunks, or nothing if it can."""
     backbone = backbone_of(model)
     inputs, targets = batch[:, :-1], batch[:, 1:]
-    places = mx.arange(1, targets.shape[1] + 1)
-    mask = (places >= lengths[:, :1]) & (places <= lengths[:, 1:])
+    positions = mx.arange(1, targets.shape[1] + 1)
+    mask = (positions >= lengths[:, :1]) & (positions <= lengths[:, 1:])
     count = mask.sum()
     divisor = mx.maximum(count, 1)
 
@@ -77,9 +78,9 @@ def _total(logits: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
 
     def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
         logits, targets, mask = primals
-        right = mx.equal(targets[..., None], mx.arange(logits.shape[-1]))
+        is_target = mx.equal(targets[..., None], mx.arange(logits.shape[-1]))
         weights = (mask * cotangents[0])[..., None].astype(logits.dtype)
-        to_logits = (mx.softmax(logits, axis=-1, precise=True) - right) * weights
+        to_logits = (mx.softmax(logits, axis=-1, precise=True) - is_target) * weights
         return [to_logits, mx.zeros_like(targets), mx.zeros_like(mask)]
 
     # In float16 the small probabilities, and so their gradients, would underflow.
@@ -89,12 +90,19 @@ def _total(logits: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
 
 
 class _Chunks:
-    """The sums of the loss, and under a transform of its gradients, over the chunks so far."""
+    """Running sums over the chunks that were added so far.
+
+    `total` is the loss. Inside a transform, such as `mx.grad`, `to_hidden` also lists each chunk's
+    gradient and `to_weights` sums the head's, both times `factor`.
+    """
 
     def __init__(self, head: Head, factor: mx.array, tokens: int) -> None:
-        self._head, self._factor, self._tokens = head, factor, tokens
+        self._head = head
+        self._factor = factor
+        self._tokens = tokens
         self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
-        self.total, self.to_hidden = mx.array(0.0), list[mx.array]()
+        self.total = mx.array(0.0)
+        self.to_hidden: list[mx.array] = []
         self.to_weights: dict[Place, mx.array] = {}
 
     def add(self, hidden: mx.array, inputs: mx.array, targets: mx.array, mask: mx.array) -> None:
@@ -102,9 +110,8 @@ class _Chunks:
 
         def total(hidden: mx.array, *trainable: mx.array) -> mx.array:
             weights = self._weights | dict(zip(head.trainable, trainable))
-            return _total(
-                head(hidden, inputs, weights, partial(self._watch, hidden)), targets, mask
-            )
+            logits = head(hidden, inputs, weights, partial(self._watch, hidden))
+            return _total(logits, targets, mask)
 
         primals = [hidden, *(self._weights[place] for place in head.trainable)]
         if not tracing():
@@ -166,12 +173,17 @@ def _in_chunks(head: Head, columns: list[mx.array], count: mx.array, training: b
     """`columns` are the inputs, the targets and the mask."""
     flats = [mx.stop_gradient(x).reshape(1, -1, *x.shape[2:]) for x in (head.hidden, *columns)]
     tokens = flats[0].shape[1]
-    size = -(-tokens // max(1, min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)))
+    chunks = max(1, min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS))
+    size = math.ceil(tokens / chunks)
     # A float16 model's loss scale arrives only in backward. Until then its gradients are those of
     # the sum, which do not underflow as the mean's would.
-    half = head.logits.dtype == mx.float16
-    early, late = (mx.array(1.0), 1 / count) if half else (1 / count, mx.array(1.0))
-    sums = _Chunks(head, early, tokens)
+    if head.logits.dtype == mx.float16:
+        forward_factor = mx.array(1.0)
+        backward_factor = 1 / count
+    else:
+        forward_factor = 1 / count
+        backward_factor = mx.array(1.0)
+    sums = _Chunks(head, forward_factor, tokens)
     for start in range(0, tokens, size):
         hidden, *rest = (flat[:, start : start + size] for flat in flats)
         if start:  # Each chunk waits until the last one's logits have been used and freed.
@@ -185,7 +197,7 @@ def _in_chunks(head: Head, columns: list[mx.array], count: mx.array, training: b
     gradients = [to_hidden, *sums.to_weights.values()]
 
     def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
-        factor = cotangents[0] * late
+        factor = cotangents[0] * backward_factor
         return [(g * factor).astype(p.dtype) for p, g in zip(primals, gradients)]
 
     return with_vjp(primals, [sums.total / count], vjp)[0]

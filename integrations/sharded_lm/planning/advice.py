@@ -6,12 +6,22 @@ from types import SimpleNamespace
 from typing import Any
 
 from sharded_lm.compat.reuse import varied
+from sharded_lm.planning.flags import as_flags
 from sharded_lm.planning.planner import MARGIN, Choice, Planner
 
 Advice = tuple[SimpleNamespace, Choice]
 
 _MOST_RANKS = 1024
+# mlx-lm pads rows to a multiple of this, so no length in between is worth trying.
 _PAD = 32
+_ADVISED = (
+    "batch_size",
+    "grad_accumulation_steps",
+    "grad_checkpoint",
+    "master_dtype",
+    "lean_state",
+    "offload",
+)
 # The longest row is found to within this factor.
 _CLOSE = 1.05
 
@@ -22,40 +32,48 @@ def advise(planner: Planner, args: SimpleNamespace) -> Advice | None:
         return args, choice
     # What no option below can shrink: the activations of one row, with checkpointing.
     least = planner.leanest([*_leaner(args)][-1])
-    if planner.peak(least, 3).total - planner.costs(least, 3).held.total > 2 * max(
-        planner.budgets(args)
-    ):
+    activations = planner.peak(least, 3).total - planner.costs(least, 3).held.total
+    if activations > 2 * max(planner.budgets(args)):
         return None
-    # Lean state comes first, because it loses less than having no masters does.
-    coarser: list[dict[str, Any]] = [{"lean_state": True}, {"master_dtype": "model"}]
-    changes = [{}, *([] if args.lean_state or args.master_dtype == "model" else coarser)]
-    # The disk comes last, because each update then wears it.
-    for change in changes + [{"offload": "all"}] * ("offload" in planner.free):
+    changes: list[dict[str, Any]] = [{}]
+    if not args.lean_state and args.master_dtype != "model":
+        # Lean state comes first, because it loses less than having no masters does.
+        changes += [{"lean_state": True}, {"master_dtype": "model"}]
+    if "offload" in planner.free:
+        # The disk comes last, because each update then wears it.
+        changes.append({"offload": "all"})
+    for change in changes:
         ladder = list(_leaner(varied(args, **change)))
-        if planner.choose(ladder[-1], [3]):
-            return next((r, c) for r in ladder if (c := planner.choose(r, planner.stages(r))))
+        if not planner.choose(ladder[-1], [3]):
+            continue
+        for rung in ladder:
+            if choice := planner.choose(rung, planner.stages(rung)):
+                return rung, choice
     return _more_ranks(planner, varied(args, shares=None, row_shares=None))
 
 
 def flags_for(args: SimpleNamespace, advised: SimpleNamespace) -> list[str]:
     """What the user must add to `args`."""
-    names = ("batch_size", "grad_accumulation_steps", "grad_checkpoint", "master_dtype")
-    changed = (
-        (f"--{name.replace('_', '-')}", value)
-        for name in (*names, "lean_state", "offload")
-        if (value := getattr(advised, name)) != getattr(args, name)
-    )
-    return [flag if value is True else f"{flag} {value}" for flag, value in changed]
+    values = {name: getattr(advised, name) for name in _ADVISED}
+    return as_flags({name: value for name, value in values.items() if value != getattr(args, name)})
 
 
 def longest_row(planner: Planner, args: SimpleNamespace) -> int:
     """The most tokens that fit with these options, up to the model's own limit. 0 if none do."""
-    lean, most = planner.leanest(args), planner.outline.most_tokens()
+    lean = planner.leanest(args)
+    most = planner.outline.most_tokens()
     loads: dict[int, float] = {}
-    fits, fails, tokens = 0, math.inf, min(most, planner.batch(args)[0].shape[1])
+    # The longest row known to fit, and the shortest known not to.
+    fits = 0
+    fails = math.inf
+    tokens = min(most, planner.batch(args)[0].shape[1])
     while fits < tokens < fails and fits * _CLOSE < fails:
-        loads[tokens] = load = _load(planner, varied(lean, tokens=tokens))
-        fits, fails = (tokens, fails) if load <= 1 else (fits, tokens)
+        load = _load(planner, varied(lean, tokens=tokens))
+        loads[tokens] = load
+        if load <= 1:
+            fits = tokens
+        else:
+            fails = tokens
         if fails == math.inf:
             guess = tokens * max(2.0, 1 / load)
         elif not fits:
@@ -66,6 +84,7 @@ def longest_row(planner: Planner, args: SimpleNamespace) -> int:
             guess = fits * (fails / fits) ** max(share, 0.2)
             guess = max(min(guess, fails / _CLOSE + _PAD), fits * _CLOSE, fits + _PAD)
         tokens = min(most, int(guess) // _PAD * _PAD)
+    # With unequal shares the load is only a lower bound, so step down until a set-up does fit.
     while fits and planner.may_share(args) and not planner.choose(varied(lean, tokens=fits), [3]):
         fits = int(fits / _CLOSE**2) // _PAD * _PAD
     return fits
@@ -73,9 +92,11 @@ def longest_row(planner: Planner, args: SimpleNamespace) -> int:
 
 def _load(planner: Planner, args: SimpleNamespace) -> float:
     """The share of its budget that the fullest rank needs at stage 3."""
-    peaks, budgets = planner.peaks(args, 3), planner.budgets(args)
+    peaks = planner.peaks(args, 3)
+    budgets = planner.budgets(args)
     if not planner.may_share(args):
         return MARGIN * max(peak / budget for peak, budget in zip(peaks, budgets))
+    # Shares move shards from rank to rank. The rest of a peak must fit where it is.
     rests = [peak - planner.costs(args, 3, rank).shards for rank, peak in enumerate(peaks)]
     return MARGIN * max(sum(peaks) / sum(budgets), *(r / b for r, b in zip(rests, budgets)))
 
@@ -84,7 +105,9 @@ def _leaner(args: SimpleNamespace) -> Iterator[SimpleNamespace]:
     """`args`, then with checkpointing, then with ever smaller micro-batches for one update."""
     yield args
     micro = 1 if args.row_shares else args.batch_size // args.ranks
-    for parts in (parts for parts in range(1, micro + 1) if micro % parts == 0):
+    for parts in range(1, micro + 1):
+        if micro % parts:
+            continue
         accumulation = args.grad_accumulation_steps * parts
         changes = {"batch_size": args.batch_size // parts, "grad_accumulation_steps": accumulation}
         yield varied(args, grad_checkpoint=True, **changes)
@@ -92,7 +115,8 @@ def _leaner(args: SimpleNamespace) -> Iterator[SimpleNamespace]:
 
 def _more_ranks(planner: Planner, args: SimpleNamespace) -> Advice | None:
     rows = args.batch_size * args.grad_accumulation_steps
-    ranks, room = args.ranks, min(planner.budgets(args)) / MARGIN
+    ranks = args.ranks
+    room = min(planner.budgets(args)) / MARGIN
     while ranks <= _MOST_RANKS:
         lean = varied(args, ranks=ranks, batch_size=ranks, grad_checkpoint=True)
         lean.grad_accumulation_steps = max(1, round(rows / ranks))

@@ -16,6 +16,7 @@ import mlx.core as mx
 
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.planning.advice import advise, flags_for
+from sharded_lm.planning.flags import as_flags
 from sharded_lm.planning.machine import Machine, budgets_of, unused_of
 from sharded_lm.planning.planner import LINK_RATE, MARGIN, Choice, Planner
 from sharded_optim.integration import Cluster, link_rate, size_text
@@ -31,6 +32,7 @@ _WHY = {
 
 
 def left_to_us(given: Collection[str]) -> list[str]:
+    """The options that the planner may set, because they are not among those `given`."""
     return [name for name in ("zero_stage", "shares", "offload") if name not in given]
 
 
@@ -49,7 +51,7 @@ class Settled:
 def settle(
     args: SimpleNamespace, free: list[str], cluster: Cluster, say: Callable[[str, str], None]
 ) -> Settled:
-    """All ranks."""
+    """All ranks: plan the run, if anything is left to choose or a budget must be kept."""
     machines = [Machine(**facts) for facts in cluster.share(_PLANNING, asdict(Machine.here(args)))]
     has_budget = any(machine.budget for machine in machines)
     automatic = args.zero_stage == "auto"
@@ -57,12 +59,17 @@ def settle(
         return Settled({})
     # Whoever names no limit and no stage is never stopped by a plan, which could be wrong.
     asked = has_budget or "zero_stage" not in free
-    budgets, unused = budgets_of(machines, asked), unused_of(machines)
+    budgets = budgets_of(machines, asked)
+    unused = unused_of(machines)
     if not args.train:
         if asked:
             return Settled({"memory_budget": budgets[cluster.rank]}, limit=args.memory_budget)
         return Settled({"stage": 3})
-    free = [n for n in free if automatic and (n != "shares" or cluster.comm.backend.send)]
+    if not automatic:
+        free = []
+    elif not cluster.comm.backend.send:
+        # Unequal shards travel by send and receive.
+        free = [name for name in free if name != "shares"]
     rate = link_rate(cluster, 2**19) if automatic and cluster.size > 1 else LINK_RATE
     answer = None
     with cluster.together(_PLANNING):
@@ -86,10 +93,10 @@ def settle(
 
 
 def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> list[str]:
-    reason = (
-        f"is the fastest that fits: {_WHY[choice.stage]}" if args.zero_stage == "auto" else "fits"
-    )
-    lines = [f"stage {choice.stage} " + ("fits" if args.offload != "none" else reason)]
+    if args.zero_stage == "auto" and args.offload == "none":
+        lines = [f"stage {choice.stage} is the fastest that fits: {_WHY[choice.stage]}"]
+    else:
+        lines = [f"stage {choice.stage} fits"]
     if choice.offload != args.offload:
         lines.append(
             f"frozen weights stay on disk, and an update reads {size_text(choice.bytes_read)}"
@@ -147,15 +154,18 @@ def _choose(
     planner = Planner(args, budgets, free, rate)
     stages = planner.stages(args) if args.zero_stage == "auto" else [args.zero_stage]
     if "zero_stage" in free and args.ranks > 1 and mx.default_device() == mx.gpu:
-        # There a GPU waits for a slower rank, as it does under stock, and Metal may kill it.
+        # At stage 1 a GPU waits for a slower rank, as it does under stock, and Metal may kill it.
         stages = [stage for stage in stages if stage > 1]
     if choice := _fastest_in_unused_memory(planner, args, stages, unused):
         return choice
     peak = max(planner.peaks(planner.leanest(args), stages[-1]))
     fix = "lower max_seq_length or num_layers"
     if advice := advise(planner, args):
-        flags = flags_for(args, advice[0]) + ["--zero-stage auto"] * (args.zero_stage != "auto")
-        more = f"on {advice[0].ranks} machines " * (advice[0].ranks > args.ranks)
+        advised, _ = advice
+        flags = flags_for(args, advised)
+        if args.zero_stage != "auto":
+            flags += as_flags({"zero_stage": "auto"})
+        more = f"on {advised.ranks} machines " if advised.ranks > args.ranks else ""
         fix = f"it would fit {more}with {' '.join(flags) or 'these options'}"
     raise InputError(
         f"this run cannot fit in {' and '.join(map(size_text, sorted(set(budgets))))}: at stage "

@@ -28,7 +28,8 @@ class Machine:
 
     @classmethod
     def here(cls, args: SimpleNamespace) -> "Machine":
-        on_cpu, memory = mx.default_device() == mx.cpu, machine_memory()
+        on_cpu = mx.default_device() == mx.cpu
+        memory = machine_memory()
         shares_system_memory = on_cpu or mx.metal.is_available()
         unused = psutil.virtual_memory().available if shares_system_memory else memory
         return cls(_identity(), on_cpu, memory, unused, args.memory_budget, args.timeout)

@@ -27,7 +27,10 @@ _MOST_TOKENS = 2**17
 
 
 class Outline:
-    """Reads `args.model`, a folder or a Hub repository, and fetches none of its weights."""
+    """A model's config and the names, shapes and types of its tensors, which never change.
+
+    `args.model` is a folder or a Hub repository. None of its weights is fetched.
+    """
 
     def __init__(self, args: SimpleNamespace) -> None:
         try:
@@ -52,8 +55,8 @@ class Outline:
             ) from None
         self.headers = {name: info for file in files for name, info in file.tensors.items()}
         self.config = utils.load_config(self.folder)
-        for dtype in {info.dtype for info in self.headers.values()} - _DTYPES.keys():
-            raise InputError(f"MLX cannot load tensors of type {dtype}")
+        if unknown := {info.dtype for info in self.headers.values()} - _DTYPES.keys():
+            raise InputError(f"MLX cannot load tensors of type {min(unknown)}")
 
     def tensors(self) -> dict[str, mx.array]:
         """Those in the model's files, or else those that its config implies."""
@@ -78,6 +81,7 @@ class Outline:
         tokenizer = utils.load_tokenizer(self.folder, {"trust_remote_code": args.trust_remote_code})
         rows = data.datasets(args, data.read(args), tokenizer)[0]
         longest = 1
+        # The longest in tokens is taken to be among the longest in characters.
         for index in heapq.nlargest(_ROWS_TOKENIZED, range(len(rows)), lambda i: len(str(rows[i]))):
             with contextlib.suppress(Exception):  # The run itself reports a broken row.
                 longest = max(longest, len(rows.process(rows[index])[0]))

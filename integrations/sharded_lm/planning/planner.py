@@ -32,13 +32,16 @@ from sharded_optim.testing import rehearse
 # A peak fits if this much more would: the plan's error is below that.
 MARGIN = 1.1
 # Bytes a second: the slowest Mac's disk, and 10 Gbit Ethernet where the link is not known.
-_DISK_RATE, LINK_RATE = 1.5e9, 10e9 / 8
+_DISK_RATE = 1.5e9
+LINK_RATE = 10e9 / 8
 # These change neither the model nor the trainer's arguments.
 _NOT_BUILT = ("shares", "offload", "tokens")
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A set-up that fits, and what one update of it costs."""
+
     stage: int
     offload: str
     shares: list[float] | None
@@ -57,7 +60,10 @@ class Choice:
 
 
 class Planner:
-    """It rehearses, so `mx.distributed` must be of no other use to this process meanwhile.
+    """Works out peaks and costs for variations of one job, and remembers each answer.
+
+    It holds at most one model without values, which is built on demand and used up by a trace.
+    It rehearses, so `mx.distributed` must be of no other use to this process meanwhile.
 
     `budget` is one for all ranks, or each rank's. `free` names which of "shares" and "offload" the
     planner may set.
@@ -70,7 +76,9 @@ class Planner:
         free: Collection[str] = (),
         link_rate: float = LINK_RATE,
     ) -> None:
-        self.budget, self.free, self.link_rate = budget, free, link_rate
+        self.budget = budget
+        self.free = free
+        self.link_rate = link_rate
         self.outline = Outline(args)
         with rehearse(args.ranks):  # mlx-lm asks for its rank, which would join a launcher's ring.
             self.longest_row, self.train_rows = self.outline.measure_rows(args)
@@ -86,12 +94,17 @@ class Planner:
     def batch(self, args: SimpleNamespace, rank: int = 0) -> Any:
         """A rank's largest micro-batch, padded as the trainer pads it."""
         count = rows_by_rank(args.batch_size, args.ranks, args.row_shares)[rank]
-        limit = getattr(args, "tokens", None) or args.max_seq_length
-        tokens = getattr(args, "tokens", None) or min(self.longest_row or limit, limit)
+        # The search for the longest row sets `tokens`, which is no option of the user's.
+        if tokens := getattr(args, "tokens", None):
+            limit = tokens
+        else:
+            limit = args.max_seq_length
+            tokens = min(self.longest_row or limit, limit)
         return next(trainer.iterate_batches([([0] * tokens, 0)] * count, count, limit))
 
     def estimate(self, args: SimpleNamespace, stage: int) -> Estimate:
-        built, options = self._build(args), optimizer_keywords(varied(args, zero_stage=stage))
+        built = self._build(args)
+        options = optimizer_keywords(varied(args, zero_stage=stage))
         steps = args.grad_accumulation_steps
         return Estimate(built["model"], built["optimizer"], args.ranks, options, steps)
 
@@ -140,10 +153,13 @@ class Planner:
     def leanest(self, args: SimpleNamespace) -> SimpleNamespace:
         """`args`, with frozen weights on disk if that is left to us and they are worth it."""
         on_disk = varied(args, offload="frozen")
-        may = "offload" in self.free and args.offload == "none"
-        return on_disk if may and self.costs(on_disk, 3).disk.read else args
+        left_to_us = "offload" in self.free and args.offload == "none"
+        if left_to_us and self.costs(on_disk, 3).disk.read:
+            return on_disk
+        return args
 
     def may_share(self, args: SimpleNamespace) -> bool:
+        """Whether the planner may give the ranks unequal shares, and would gain by it."""
         unlike = len(set(self.budgets(args))) > 1 or args.row_shares
         return bool("shares" in self.free and unlike and args.ranks > 1)
 
@@ -170,7 +186,8 @@ class Planner:
         fitted = first_that_fits(_Traced(self, args), set_ups, budgets, self.may_share(args))
         if fitted is None:
             return None
-        set_up, plan = fitted.set_up, fitted.plan
+        set_up = fitted.set_up
+        plan = fitted.plan
         steps = args.grad_accumulation_steps
         by_rank = [costs(plan, steps, rank=rank) for rank in plan.partition.distinct()]
         return Choice(
@@ -199,7 +216,8 @@ class _Traced(Forecast):
     margin = MARGIN
 
     def __init__(self, planner: Planner, args: SimpleNamespace) -> None:
-        self._planner, self._args = planner, args
+        self._planner = planner
+        self._args = args
 
     def plan(self, set_up: SetUp) -> Plan:
         return self._planner.estimate(self._with(set_up), set_up.stage).plan

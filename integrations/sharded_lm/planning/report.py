@@ -1,5 +1,6 @@
 """The planner's answer, as JSON."""
 
+import math
 from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +24,8 @@ _LONG_ROW = 4096
 def report(args: SimpleNamespace) -> dict[str, Any]:
     notes = []
     if args.batch_size % args.ranks and not args.row_shares:
-        asked, args.batch_size = args.batch_size, -(-args.batch_size // args.ranks) * args.ranks
+        asked = args.batch_size
+        args.batch_size = math.ceil(asked / args.ranks) * args.ranks
         notes.append(f"{args.ranks} ranks cannot split batch_size {asked}, so it is raised")
     planner = Planner(args, args.memory or args.memory_budget or machine_memory(), args.free)
     if not planner.outline.headers:
@@ -43,8 +45,8 @@ def report(args: SimpleNamespace) -> dict[str, Any]:
     settings, choice = advise(planner, args) or (args, None)
     result["advice"] = choice and _advice(planner, args, settings, choice)
     result["longest_row"] = longest_row(planner, settings)
-    on_disk = varied(settings, offload=choice.offload, shares=choice.shares) if choice else args
-    result["disk"] = _disk(planner, on_disk, args, choice) if on_disk.offload != "none" else None
+    chosen = varied(settings, offload=choice.offload, shares=choice.shares) if choice else args
+    result["disk"] = _disk(planner, chosen, args, choice) if chosen.offload != "none" else None
     return result
 
 
@@ -80,7 +82,8 @@ def _disk(
     planner: Planner, args: SimpleNamespace, asked: SimpleNamespace, choice: Choice | None
 ) -> dict[str, Any]:
     """On the rank that stores most, and with the saves, which rank 0 writes."""
-    stage, estimate = choice.stage if choice else 3, planner.estimate(args, 3)
+    stage = choice.stage if choice else 3
+    estimate = planner.estimate(args, 3)
     use = max(
         (planner.costs(args, stage, r).disk for r in range(args.ranks)), key=lambda u: u.space
     )
@@ -90,16 +93,21 @@ def _disk(
         p.nbytes for p in estimate.weights_on_disk() if (str(p.dtype), p.nbytes) not in in_files
     )
     iters = iters_for(asked, planner.train_rows) if asked.epochs else max(0, asked.iters)
-    updates, saves = iters // asked.grad_accumulation_steps, -(-iters // asked.save_every)
+    updates = iters // asked.grad_accumulation_steps
+    saves = math.ceil(iters / asked.save_every)
     weights, checkpoint = estimate.saved_bytes()
-    saved = saves * (2 * weights + checkpoint * bool(args.keep_checkpoints))
-    read, speed = choice.bytes_read if choice else use.read, measure_disk(args.offload_dir)
+    # Each save writes the main weights file and a numbered one.
+    each_save = 2 * weights
+    if args.keep_checkpoints:
+        each_save += checkpoint
+    read = choice.bytes_read if choice else use.read
+    speed = measure_disk(args.offload_dir)
     return {
         "space_bytes": use.space + copies,
         "read_bytes": read,
         "written_bytes": use.written,
         "updates": updates,
-        "run_written_bytes": use.space + copies + updates * use.written + saved,
+        "run_written_bytes": use.space + copies + updates * use.written + saves * each_save,
         "read_rate": speed.read,
         "write_rate": speed.write,
         "seconds": read / speed.read + use.written / speed.write,

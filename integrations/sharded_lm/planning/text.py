@@ -3,6 +3,7 @@
 from typing import Any
 
 from sharded_lm.inputs.errors import printable
+from sharded_lm.planning.flags import as_flags
 from sharded_lm.planning.planner import MARGIN
 from sharded_lm.planning.report import LINKS
 from sharded_optim.integration import size_text
@@ -13,7 +14,8 @@ _BAR = 40
 
 
 def as_text(result: dict[str, Any]) -> str:
-    stages, budgets = result["stages"].values(), result["memory_by_rank"]
+    stages = result["stages"].values()
+    budgets = result["memory_by_rank"]
     alike = len(set(budgets)) == 1
     rows = {"on each rank" if alike else "on the fullest": [f"stage {s}" for s in result["stages"]]}
     for part in _PARTS:
@@ -37,28 +39,37 @@ def as_text(result: dict[str, Any]) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _advised_flags(advice: dict[str, Any]) -> list[str]:
+    options = {"zero_stage": advice["zero_stage"], "batch_size": advice["batch_size"]}
+    if advice["grad_accumulation_steps"] > 1:
+        options["grad_accumulation_steps"] = advice["grad_accumulation_steps"]
+    if advice["grad_checkpoint"]:
+        options["grad_checkpoint"] = True
+    if advice["master_dtype"] == "model":
+        options["master_dtype"] = "model"
+    if advice["lean_state"]:
+        options["lean_state"] = True
+    if advice["offload"] != "none":
+        options["offload"] = advice["offload"]
+    if advice["shares"]:
+        options["shares"] = ",".join(f"{share:g}" for share in advice["shares"])
+    if advice["kept_units"]:
+        sizes = [f"{budget / 1e9:g}GB" for budget in advice["memory_by_rank"]]
+        options["memory_budget"] = sizes[0]
+        if len(set(sizes)) > 1:
+            options["memory_budget"] += " (each rank its own)"
+    return as_flags(options)
 
 
 def _advice(result: dict[str, Any]) -> list[str]:
     longest = f"Rows of up to {result['longest_row']:,} tokens fit."
     if (advice := result["advice"]) is None:
         nothing = "Nothing fits, on any number of machines. Lower max_seq_length or num_layers."
-        return [nothing, *[longest] * bool(result["longest_row"])]
-    flags = [f"--zero-stage {advice['zero_stage']}", f"--batch-size {advice['batch_size']}"]
-    if advice["grad_accumulation_steps"] > 1:
-        flags.append(f"--grad-accumulation-steps {advice['grad_accumulation_steps']}")
-    flags += ["--grad-checkpoint"] * advice["grad_checkpoint"]
-    flags += ["--master-dtype model"] * (advice["master_dtype"] == "model")
-    flags += ["--lean-state"] * advice["lean_state"]
-    flags += [f"--offload {advice['offload']}"] * (advice["offload"] != "none")
-    if advice["shares"]:
-        flags.append(f"--shares {','.join(f'{share:g}' for share in advice['shares'])}")
-    if advice["kept_units"]:
-        sizes = dict.fromkeys(f"{budget / 1e9:g}GB" for budget in advice["memory_by_rank"])
-        flags.append(
-            f"--memory-budget {next(iter(sizes))}" + " (each rank its own)" * (len(sizes) > 1)
-        )
+        return [nothing, longest] if result["longest_row"] else [nothing]
+    flags = _advised_flags(advice)
     lines = []
     if more := advice["ranks"] - result["ranks"]:
         lines.append(f"Nothing fits on {_count(result['ranks'], 'machine')}: add {more}.")
@@ -78,15 +89,20 @@ def _advice(result: dict[str, Any]) -> list[str]:
 
 def _bars(advice: dict[str, Any]) -> list[str]:
     """█ is used, ░ is free, and ▓ is more than the machine has."""
-    stock, lines = advice["stock_peak_bytes"], []
-    unit = max(stock, *advice["memory_by_rank"]) / _BAR
+    stock = advice["stock_peak_bytes"]
+    bytes_per_cell = max(stock, *advice["memory_by_rank"]) / _BAR
     ranks = list(zip(advice["peak_by_rank"], advice["memory_by_rank"]))
-    for rank, (peak, budget) in enumerate(ranks[:1] if len(set(ranks)) == 1 else ranks):
-        name = "each rank" if len(set(ranks)) == 1 else f"rank {rank}"
+    if len(set(ranks)) == 1:
+        shown = {"each rank": ranks[0]}
+    else:
+        shown = {f"rank {rank}": sizes for rank, sizes in enumerate(ranks)}
+    lines = []
+    for name, (peak, budget) in shown.items():
         for label, size in ((name, peak), ("  stock", stock)):
-            used, room = max(1, round(size / unit)), max(1, round(budget / unit))
+            used = max(1, round(size / bytes_per_cell))
+            room = max(1, round(budget / bytes_per_cell))
             bar = "█" * min(used, room) + "░" * (room - used) + "▓" * (used - room)
-            verdict = ": does not fit" * (size > budget)
+            verdict = ": does not fit" if size > budget else ""
             lines.append(
                 f"{label:<10}{bar:<{_BAR}}  {size_text(size)} of {size_text(budget)}{verdict}"
             )

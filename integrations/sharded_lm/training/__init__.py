@@ -1,6 +1,7 @@
 """Around mlx-lm's trainer.
 
-A `Job` is the command, and `train` the function. Both make a `Run`, which adds saves (`folder`,
-`output`), resume (`position`), weighted `batches`, `signals`, and `reports` for the `display`,
-the `metrics` and their `plot`.
+A `Job` is the command, which starts with a `preflight`, and `train` is the function. Both make a
+`Run`, which adds saves (`folder`, `output`), resume (`checkpointer`, `position`), weighted
+`batches`, `signals`, a message at a rank's `departure`, and `reports` for the `display`, the
+`metrics` and their `plot`.
 """

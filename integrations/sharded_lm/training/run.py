@@ -9,7 +9,7 @@ from typing import Any
 
 from mlx_lm.tuner import trainer
 
-from sharded_lm.compat.adapters import adapters_of, merged
+from sharded_lm.compat.adapters import merged
 from sharded_lm.compat.console import stock_display_off
 from sharded_lm.compat.datasets import digest_of
 from sharded_lm.compat.saves import Period
@@ -17,15 +17,14 @@ from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting
 from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.training import display
 from sharded_lm.training.batches import Weighing
+from sharded_lm.training.checkpointer import Checkpointer
 from sharded_lm.training.departure import telling_what_is_safe
-from sharded_lm.training.folder import saved_checkpoints
 from sharded_lm.training.metrics import Metrics
 from sharded_lm.training.output import Output
 from sharded_lm.training.position import Position
 from sharded_lm.training.reports import Reports
 from sharded_lm.training.signals import stopping_gently
-from sharded_optim import CheckpointError
-from sharded_optim.integration import Handle
+from sharded_optim.integration import Cluster, Handle
 
 _STARTING = "starting to train"
 _SHARED_ARGS = (
@@ -46,7 +45,7 @@ class _Finished(Exception):
 
 @dataclass(frozen=True)
 class Settings:
-    """Ours, as `train` documents them."""
+    """The options that we add to the trainer's. `sharded_lm.train` documents them."""
 
     resume: bool
     keep_checkpoints: int
@@ -57,46 +56,36 @@ class Settings:
 
 
 class Run:
-    """`stock` holds the trainer's keywords. Every method is for all ranks."""
+    """Calls the trainer once, and does its saving for it. Every method is for all ranks.
+
+    A run begins (afresh, or from a checkpoint), trains until its last iteration or a signal, and
+    ends with a save. The trainer counts steps from 1 each time, so an iteration is a step plus the
+    iterations `done` by earlier runs. `stock` holds the trainer's keywords.
+    """
 
     def __init__(self, stock: dict[str, Any], settings: Settings) -> None:
-        self.stock, self.settings, self.optimizer = stock, settings, stock["optimizer"]
+        self.stock = stock
+        self.settings = settings
+        self.optimizer = stock["optimizer"]
         self.args = args = stock["args"]
-        self.handle, keep, valid = (
-            Handle(self.optimizer),
-            settings.keep_checkpoints,
-            stock["val_dataset"],
-        )
+        self.handle = Handle(self.optimizer)
         self.cluster = cluster = self.handle.cluster
-        with cluster.together(_STARTING):
-            if not isinstance(keep, int) or keep < 0:
-                raise ValueError(f"keep_checkpoints must be 0 or more, not {keep!r}.")
-            if args.steps_per_save < 1 or args.grad_accumulation_steps < 1:
-                raise ValueError("steps_per_save and grad_accumulation_steps must be at least 1.")
-            if settings.keep_best and not (valid and args.val_batches):
-                raise ValueError("keep_best needs validation. Add validation data and val_batches.")
-            shares = settings.row_shares
-            rows = None if shares is None else rows_by_rank(args.batch_size, cluster.size, shares)
-        facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
-        cluster.agree(
-            _STARTING, facts | {"row_shares": rows, "having validation data": bool(valid)}
-        )
+        valid_set = stock["val_dataset"]
+        rows = _agree_on_settings(cluster, args, settings, bool(valid_set))
         inner = stock.get("iterate_batches", trainer.iterate_batches)
         self.weighing = Weighing(stock["loss"], inner, cluster.rank, rows)
-        self.position = Position(cluster, args, stock["train_dataset"], valid)
-        self.output = Output(self.optimizer, args.adapter_file, keep)
-        self.output.merged = merged(stock["model"]) if settings.merges else None
+        self.position = Position(cluster, args, stock["train_dataset"], valid_set)
+        self.output = Output(self.optimizer, args.adapter_file, settings.keep_checkpoints)
+        if settings.merges:
+            self.output.merged = merged(stock["model"])
+        self.checkpointer = Checkpointer(self.handle, stock["model"], self.output, self.position)
         self._valid_digest = None
         if settings.keep_best and cluster.rank == 0:
-            self._valid_digest = digest_of(valid, args.max_seq_length)
-        self.rates = self.handle.fixed_rates()
-        scales = (
-            getattr(adapter, "scale", None) for adapter in adapters_of(stock["model"]).values()
-        )
-        self.scales = sorted({float(scale) for scale in scales if isinstance(scale, int | float)})
-        # Iterations made by earlier runs, and the iterations last saved and last checkpointed.
-        self.done = self.checkpointed = 0
+            self._valid_digest = digest_of(valid_set, args.max_seq_length)
+        self.done = 0
+        # The iteration whose weights were last saved.
         self.saved: int | None = None
+        # Whether a signal has ended the run early.
         self.stopped = False
 
     def __call__(
@@ -110,7 +99,7 @@ class Run:
         saves = f"a checkpoint in {output.checkpoints}" if output.keep else str(output.weights)
         with display.showing_progress(), stopping_gently(self.cluster, saves):
             self._begin(start)
-            with telling_what_is_safe(self.cluster, self._what_is_safe):
+            with telling_what_is_safe(self.cluster, self.checkpointer.what_is_safe):
                 output.label_with(write_config, last=max(self.done, self.args.iters))
                 self.metrics = Metrics(self.cluster, output.folder, self.done)
                 if self.done < self.args.iters:
@@ -120,19 +109,16 @@ class Run:
                     on_no_update(self._why_no_update())
                 self._end()
 
-    def _what_is_safe(self) -> str:
-        iteration = self.checkpointed
-        # Rank 0 may have finished a checkpoint of which the others never heard.
-        if self.cluster.rank == 0 and (found := saved_checkpoints(self.output.folder)):
-            iteration = int(found[-1].name)
-        if iteration:
-            return f"Iteration {iteration} is safe in {self.output.checkpoints}."
-        return "There is no checkpoint, so training will start from the beginning."
-
     def _begin(self, start: str | None) -> None:
         self.output.prepare()
         if self.settings.resume and (extra := self.output.resume()) is not None:
-            self._restore(extra)
+            self.checkpointer.restore(extra)
+            self.done = self.position.iteration
+            left = self.args.iters - self.done
+            rest = f"{left} are left" if left > 0 else "none are left"
+            display.say(
+                "load", f"resuming after iteration {self.done} of {self.args.iters}; {rest}"
+            )
         else:
             if self.settings.resume:
                 display.say("note", f"no checkpoint in {self.output.folder}, so starting afresh")
@@ -142,7 +128,8 @@ class Run:
         self.output.forecast(saves=(self.args.iters - self.done) // self.args.steps_per_save + 1)
 
     def _call_trainer(self) -> None:
-        args, weighing = copy.copy(self.args), self.weighing
+        args = copy.copy(self.args)
+        weighing = self.weighing
         callback = self.stock["training_callback"]
         self.reports = Reports(
             self.optimizer, self.metrics, weighing, self.done, args.iters, callback, self._validated
@@ -166,10 +153,16 @@ class Run:
             raise _Finished
 
         def batches(**options: Any) -> Iterator[Any]:
-            return (training_batches if options.get("loop") else validation_batches)(**options)
+            if options.get("loop"):
+                return training_batches(**options)
+            return validation_batches(**options)
 
-        ours: dict[str, Any] = {"args": args, "iterate_batches": batches, "loss": weighing.loss}
-        ours["training_callback"] = self.reports
+        ours: dict[str, Any] = {
+            "args": args,
+            "iterate_batches": batches,
+            "loss": weighing.loss,
+            "training_callback": self.reports,
+        }
         with contextlib.ExitStack() as held, contextlib.suppress(_Finished):
             held.callback(self.handle.count_only, 1)
             if self.cluster.rank == 0:
@@ -190,7 +183,7 @@ class Run:
     def _end(self) -> None:
         if self.saved != self.position.iteration:
             self.output.save_weights()
-        self._checkpoint()
+        self.checkpointer.save()
         self.metrics.finish()
         if self.stopped:
             then = "; continue with --resume" if self.output.keep else ""
@@ -203,57 +196,45 @@ class Run:
         self.position.validated()
 
     def _continued(self, period: int) -> Period:
+        """`period`, counted from the start of the first run and not of this one."""
         return Period(period, lambda step: (step + self.done) % period)
 
     def _after_step(self, step: int) -> int:
         """Runs on every rank where the trainer asks whether to save. The answer is always no."""
         accumulation = self.args.grad_accumulation_steps
-        iteration, updated = step + self.done, step % accumulation == 0
+        iteration = step + self.done
+        updated = step % accumulation == 0
         self.reports.progress.stepped(iteration)
         if updated:
             self.position.updated(iteration)
         self.stopped = updated and self.cluster.stopping and iteration < self.args.iters
-        to_save = -iteration % int(self.args.steps_per_save)
-        if to_save == 0:
+        until_save = -iteration % int(self.args.steps_per_save)
+        if until_save == 0:
             self.output.save_weights(iteration)
             self.saved = self.position.iteration
         # At the last update before a save or the end: a later forward pass may change buffers.
-        if updated and min(to_save, self.args.iters - iteration) < accumulation:
-            self._checkpoint()
+        if updated and min(until_save, self.args.iters - iteration) < accumulation:
+            self.checkpointer.save()
         if self.stopped or iteration == self.args.iters:
             raise _Finished
-        return 1
+        return 1  # The remainder of `step % steps_per_save`: the trainer saves only at 0.
 
-    def _checkpoint(self) -> None:
-        iteration = self.position.iteration
-        if self.output.keep and iteration > self.checkpointed:
-            settings = {"learning_rates": self.rates, "adapter_scales": self.scales}
-            extra = {"sharded_lm": self.position.export() | settings}
-            self.output.save_checkpoint(iteration, extra)
-            self.checkpointed = iteration
 
-    def _restore(self, extra: Any) -> None:
-        if not isinstance(extra, dict) or "sharded_lm" not in extra:
-            raise CheckpointError(
-                f"The newest checkpoint in {self.output.checkpoints} was not written by sharded_lm "
-                "and has no place in the data. Use optimizer.load_checkpoint, without resume."
-            )
-        saved = extra["sharded_lm"]
-        configured = self.output.configured_scale()
-        scales = saved.get("adapter_scales", [configured] if configured and self.scales else None)
-        if scales not in (None, self.scales):
-            raise CheckpointError(
-                f"The checkpoints in {self.output.checkpoints} were trained with the adapter scale "
-                f"{scales}, and this run has {self.scales}. Set it as it was, or start a new run."
-            )
-        if self.cluster.size > 1 and self.handle.has_statistics():
-            display.say("note", "every rank now has rank 0's BatchNorm statistics")
-        self.position.restore(saved)
-        self.done = self.checkpointed = self.position.iteration
-        # A rate that the user has changed since then wins over the one in the checkpoint.
-        for leaf, then, now in zip(self.handle.optimizers, saved["learning_rates"], self.rates):
-            if now is not None and now != then:
-                leaf.learning_rate = now
-                display.say("note", f"the learning rate is now {now:g}")
-        rest = f"{left} are left" if (left := self.args.iters - self.done) > 0 else "none are left"
-        display.say("load", f"resuming after iteration {self.done} of {self.args.iters}; {rest}")
+def _agree_on_settings(
+    cluster: Cluster, args: Any, settings: Settings, has_validation: bool
+) -> Sequence[int] | None:
+    """All ranks: refuse settings that are wrong or differ. Returns each rank's rows of a batch."""
+    rows = None
+    with cluster.together(_STARTING):
+        keep = settings.keep_checkpoints
+        if not isinstance(keep, int) or keep < 0:
+            raise ValueError(f"keep_checkpoints must be 0 or more, not {keep!r}.")
+        if args.steps_per_save < 1 or args.grad_accumulation_steps < 1:
+            raise ValueError("steps_per_save and grad_accumulation_steps must be at least 1.")
+        if settings.keep_best and not (has_validation and args.val_batches):
+            raise ValueError("keep_best needs validation. Add validation data and val_batches.")
+        if settings.row_shares is not None:
+            rows = rows_by_rank(args.batch_size, cluster.size, settings.row_shares)
+    facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
+    cluster.agree(_STARTING, facts | {"row_shares": rows, "having validation data": has_validation})
+    return rows
