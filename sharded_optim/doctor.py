@@ -63,8 +63,9 @@ def _check_loss_and_planner(cluster: Cluster) -> None:
 
 
 def _check_machines(cluster: Cluster) -> None:
-    ranks = "1 rank: start this with mlx.launch to test a cluster"
-    ranks = f"{cluster.size} ranks" if cluster.size > 1 else ranks
+    ranks = f"{cluster.size} ranks"
+    if cluster.size == 1:
+        ranks = "1 rank: start this with mlx.launch to test a cluster"
     _say(cluster, "backend", f"{cluster.comm.backend.name}, {ranks}")
     facts = [platform.node(), platform.platform(terse=True), mx.default_device().type.name]
     facts += [f"{size_text(machine_memory())} usable", f"Python {platform.python_version()}"]
@@ -87,6 +88,12 @@ def _check_disks(cluster: Cluster, folder: str | None) -> None:
             rates = measure_disk(folder, rank) if rank == cluster.rank else ()
         read, write = map(size_text, cluster.share("measuring the disk", rates)[rank])
         _say(cluster, f"disk {rank}", f"reads {read}/s, writes {write}/s")
+
+
+def _benchmark(cluster: Cluster) -> None:
+    lines = list(benchmark.table(cluster))
+    if cluster.rank == 0:
+        print("", *lines, "", sep="\n", flush=True)
 
 
 def _say(cluster: Cluster, what: str, text: str) -> None:
@@ -117,7 +124,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--benchmark", action="store_true", help="also compare memory and speed, in about a minute"
     )
     args = parser.parse_args(argv)
-    if not (timeout := args.timeout) > 0:
+    timeout = args.timeout
+    if not timeout > 0:
         parser.error(f"--timeout must be a number above 0, not {timeout:g}")
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -130,9 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             _check_stages(cluster)
             _check_offload(cluster, args.offload_dir)
             _check_loss_and_planner(cluster)
-            for line in ["", *benchmark.table(cluster), ""] if args.benchmark else ():
-                if cluster.rank == 0:
-                    print(line, flush=True)
+            if args.benchmark:
+                _benchmark(cluster)
         by_rank = cluster.share("collecting the warnings", [str(w.message) for w in caught])
     except (RuntimeError, ValueError, OSError) as error:
         print(f"sharded_optim.doctor: FAILED: {error}", file=sys.stderr, flush=True)

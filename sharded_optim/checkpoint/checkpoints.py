@@ -22,9 +22,10 @@ from ..state.integrity import Harm
 from ..state.progress import track
 from ..state.status import Status
 from ..state.store import Store
-from ..update.moments import Moments, state_places
+from ..update.moments import Moments, unsharded_state
 from . import manifest
 from .files import partial_of, publish, tidying, write_text, writing
+from .header import read_header
 from .manifest import damaged, open_part
 from .tensorfile import Entry, header_of, write
 
@@ -44,6 +45,11 @@ class _Part:
 
 
 class Checkpoints:
+    """Saves and loads all the training state of one plan. It keeps nothing between calls.
+
+    Every method that touches a file is for all ranks, though only rank 0 reads or writes it.
+    """
+
     def __init__(self, store: Store, moments: Moments, status: Status) -> None:
         self.store, self.moments, self.status = store, moments, status
         self.cluster, self.comm = store.cluster, store.comm
@@ -61,14 +67,15 @@ class Checkpoints:
         ]
 
     def save(self, folder: Path, extra: Any) -> None:
-        cluster, mine = self.cluster, self.cluster.rank == 0
+        cluster = self.cluster
+        writes = cluster.rank == 0
         self.comm.transport.before_save()
         with cluster.together(_SAVING), writing(folder):
             # Over an earlier checkpoint, the manifest's rename is the moment of change.
-            in_place = mine and folder.is_dir()
+            in_place = writes and folder.is_dir()
             scratch = partial_of(folder / "next" if in_place else folder)
-            if mine:
-                manifest.text_of({"extra": extra})
+            if writes:
+                manifest.text_of({"extra": extra})  # Refuses a bad `extra` before the long write.
                 if folder.exists() and not in_place:
                     raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -76,12 +83,12 @@ class Checkpoints:
         try:
             digest = write(cluster, [scratch / "state"], _entries(self._parts()), _SAVING)
             with cluster.together(_SAVING), writing(folder):
-                if mine:
+                if writes:
                     self._seal(scratch / "state", folder if in_place else scratch, digest, extra)
                     if not in_place:
                         publish(scratch, folder)
         finally:
-            if mine:
+            if writes:
                 shutil.rmtree(scratch, ignore_errors=True)
 
     def load(self, folder: Path) -> Any:
@@ -90,7 +97,7 @@ class Checkpoints:
         path = folder / fields["tensors"]["file"]
         self._check_identity(folder / manifest.NAME, fields)
         self._verify(path, fields["tensors"])
-        header = self._on_rank_zero(partial(_read_header, path))
+        header = self._on_rank_zero(partial(_tensors_in, path))
         parts = self._parts(scaling=f"status/{_SCALING[0]}" in header)
         if not self.status.scales_loss:
             header = {k: v for k, v in header.items() if k.removeprefix("status/") not in _SCALING}
@@ -108,27 +115,31 @@ class Checkpoints:
     def _parts(self, scaling: bool = True) -> list[_Part]:
         """All that a checkpoint holds."""
         buckets = self.store.plan.buckets
+        parts = [self._sharded("master", bucket, MASTER) for bucket in buckets if bucket.rule]
+
         # Frozen vectors, among them statistics that a forward pass changes.
         buffers = [b for b in buckets if not b.rule and len(b.params[0].shape) < 2]
-        parts = [self._sharded("master", b, MASTER) for b in buckets if b.rule]
-        parts += [self._sharded("buffer", b, MASTER) for b in buffers if b.proxied]
-        parts += [
-            _whole(f"buffer/{p.name}", p.read().astype(p.dtype), p.write)
-            for b in buffers
-            for p in b.params
-            if not b.proxied
-        ]
-        parts += [
-            self._sharded("state", b, k) for b in buckets for k in self.store.moments.get(b, ())
-        ]
+        parts += [self._sharded("buffer", bucket, MASTER) for bucket in buffers if bucket.proxied]
+        resident = [param for bucket in buffers if not bucket.proxied for param in bucket.params]
+        for param in resident:
+            value = param.read().astype(param.dtype)
+            parts.append(_whole(f"buffer/{param.name}", value, param.write))
+
+        for bucket, kinds in self.store.moments.items():
+            parts += [self._sharded("state", bucket, kind) for kind in kinds]
         parts += self._unsharded_state()
+
         state = self.status.state
-        for key in _STATUS + (_SCALING if scaling and self.status.scales_loss else ()):
+        keys = list(_STATUS)
+        if scaling and self.status.scales_loss:
+            keys += _SCALING
+        for key in keys:
             parts.append(_whole(f"status/{key}", state[key], partial(operator.setitem, state, key)))
         return parts
 
     def _sharded(self, prefix: str, bucket: Bucket, kind: Kind) -> _Part:
-        layout, read = self.store.layout(bucket, kind), partial(self.store.read, bucket, kind)
+        layout = self.store.layout(bucket, kind)
+        read = partial(self.store.read, bucket, kind)
         dtype = bucket.master_dtype if kind == MASTER else layout.tensors[0].dtype
         entries = [Entry(f"{prefix}/{t.name}", t, dtype, layout, read) for t in layout.tensors]
 
@@ -144,7 +155,7 @@ class Checkpoints:
     def _unsharded_state(self) -> Iterator[_Part]:
         params = {param.name for param in self.store.plan.params}
         for index, optimizer in enumerate(self.moments.optimizers):
-            for path, container, key, value in state_places(optimizer):
+            for path, container, key, value in unsharded_state(optimizer):
                 # A parameter's state has one name, whether or not we can shard it.
                 owner = path.rpartition(".")[0]
                 name = f"state/{owner}/{key}" if owner in params else f"optimizer/{index}/{path}"
@@ -189,8 +200,9 @@ class Checkpoints:
     def _check_identity(self, path: Path, fields: dict[str, Any]) -> None:
         kinds = {"optimizers": "the optimizer of", "frozen_crc32": "the checksum of the frozen"}
         for table, ours in self._identity().items():
-            for name in ours | fields[table]:
-                there, here = fields[table].get(name, "none"), ours.get(name, "none")
+            theirs = fields[table]
+            for name in ours | theirs:
+                there, here = theirs.get(name, "none"), ours.get(name, "none")
                 if there != here:
                     raise _foreign(path, f"{kinds[table]} {name}", there, here)
 
@@ -199,7 +211,8 @@ class Checkpoints:
 
         def check(offset: int) -> None:
             with open_part(path) as file:
-                if (size := file.seek(0, os.SEEK_END)) != expected["bytes"]:
+                size = file.seek(0, os.SEEK_END)
+                if size != expected["bytes"]:
                     raise damaged(path, f"it has {size} bytes, not {expected['bytes']}")
                 file.seek(offset)
                 digest.update(file.read(_READ_BYTES))
@@ -238,7 +251,8 @@ def _whole(name: str, value: mx.array, put: Callable[[mx.array], None]) -> _Part
     layout = Layout([tensor], Partition(1))
 
     def take(shards: Iterator[mx.array]) -> mx.array:
-        put(new := layout.unpack(list(shards))[tensor])
+        new = layout.unpack(list(shards))[tensor]
+        put(new)
         return new
 
     read = layout.pack({tensor: value}, tensor.dtype).__getitem__
@@ -252,28 +266,20 @@ def _foreign(path: Path, what: str, there: object, here: object) -> CheckpointEr
     )
 
 
-def _read_header(path: Path) -> dict[str, Any]:
-    """Each tensor's dtype, shape, `start` in the file and `nbytes`."""
+def _tensors_in(path: Path) -> dict[str, Any]:
     with open_part(path) as file:
-        length = min(int.from_bytes(file.read(8), "little"), manifest.MAX_JSON_BYTES + 1)
-        header = manifest.parse(path, file.read(length))
-        room = file.seek(0, os.SEEK_END) - 8 - length
-    header.pop("__metadata__", None)
-    for name, tensor in header.items():
-        match tensor:
-            case {"dtype": _, "shape": _, "data_offsets": [int(a), int(b)]} if 0 <= a <= b <= room:
-                tensor.update(start=8 + length + a, nbytes=b - a)
-            case _:
-                raise damaged(path, f"its header does not say where {name} is")
-    return header
+        return read_header(path, file.fileno()).tensors
+
+
+def _describe(name: str, header: dict[str, Any]) -> str:
+    if name not in header:
+        return "absent"
+    return f"{header[name]['dtype']}{header[name]['shape']}"
 
 
 def _check_tensors(path: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
     for name in ours | theirs:
-        there, here = (
-            f"{table[name]['dtype']}{table[name]['shape']}" if name in table else "absent"
-            for table in (theirs, ours)
-        )
+        there, here = _describe(name, theirs), _describe(name, ours)
         if there != here:
             raise _foreign(path, name, there, here)
         first, last = ours[name]["data_offsets"]

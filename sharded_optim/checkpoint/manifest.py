@@ -34,10 +34,10 @@ def open_part(path: Path) -> Iterator[BinaryIO]:
 
 
 def parse(path: Path, text: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text) if len(text) <= MAX_JSON_BYTES else None
-    except (ValueError, RecursionError):
-        value = None
+    value = None
+    if len(text) <= MAX_JSON_BYTES:
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(text)
     if not isinstance(value, dict):
         raise damaged(path, f"it does not hold a JSON object of at most {MAX_JSON_BYTES} bytes")
     return value

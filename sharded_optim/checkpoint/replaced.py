@@ -27,7 +27,8 @@ class Replacer:
     """
 
     def __init__(self, store: Store, model: Module) -> None:
-        self._store, self._modules = store, modules_of(model)
+        self._store = store
+        self._modules = modules_of(model)
         self._params = {(id(p.container), p.key): p for p in store.plan.params}
         self._buckets = {p: bucket for bucket in store.plan.buckets for p in bucket.params}
         self._unit: str | None = None
@@ -56,6 +57,8 @@ class Replacer:
         return [replace(entry, read=partial(read, key)) for key, entry in outline.items()]
 
     def _copy(self, node: Any, value_of: Callable[[Param], mx.array]) -> Any:
+        """`node` and all below it without proxies, holding `value_of` each parameter."""
+
         def child(key: Any, value: Any) -> Any:
             param = self._params.get((id(node), key))
             return value_of(param) if param else self._copy(value, value_of)
@@ -72,7 +75,8 @@ class Replacer:
         if store.whole or not bucket.proxied:
             return param.read()
         if bucket.unit != self._unit:
-            self._unit, self._fetched = bucket.unit, {}
+            self._unit = bucket.unit
+            self._fetched = {}
         if param not in self._fetched:
             self._fetched |= store.sources[bucket].fetch([param])
         return self._fetched.pop(param)

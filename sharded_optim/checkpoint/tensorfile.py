@@ -28,8 +28,10 @@ _SYNC_BYTES = 2**28
 def dtype_code(dtype: mx.Dtype) -> str:
     """Such as BF16, F32 or U8."""
     name = dtype_name(dtype)
+    if name == "bool":
+        return "BOOL"
     kind = "BF" if name == "bfloat16" else name[0].upper()
-    return "BOOL" if name == "bool" else f"{kind}{8 * dtype.size}"
+    return f"{kind}{8 * dtype.size}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def computed(name: str, whole: mx.array) -> Entry:
 
 
 def header_of(entries: Sequence[Entry]) -> dict[str, Any]:
-    header, offset = {}, 0
+    header = {}
+    offset = 0
     for entry in entries:
         header[entry.name] = {
             "dtype": dtype_code(entry.dtype),
@@ -72,14 +75,17 @@ def write(cluster: Cluster, paths: Sequence[Path], entries: Sequence[Entry], wha
     """All ranks: stream `entries` into each of `paths`, atomically. Returns rank 0's SHA-256."""
     paths = list(dict.fromkeys(paths)) if cluster.rank == 0 else []
     files: list[BinaryIO] = []
-    digest, unsynced = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    unsynced = 0
 
     def put(data: bytes | memoryview, last: bool = False) -> None:
         nonlocal unsynced
         digest.update(data)
         unsynced += len(data)
         # Often enough that no single wait for the disk looks like a hang to the other ranks.
-        flush, unsynced = (True, 0) if last or unsynced > _SYNC_BYTES else (False, unsynced)
+        flush = last or unsynced > _SYNC_BYTES
+        if flush:
+            unsynced = 0
         for path, file in zip(paths, files):
             with writing(path):
                 file.write(data)
@@ -99,9 +105,10 @@ def write(cluster: Cluster, paths: Sequence[Path], entries: Sequence[Entry], wha
             put(len(header).to_bytes(8, "little") + header)
         for chunks in _gathered(cluster, entries):
             with cluster.together(what):
-                while chunks and files:
+                if not files:
+                    chunks.clear()
+                while chunks:  # Each is freed as soon as it is written.
                     put(raw_bytes(chunks.pop(0)).data)
-                chunks.clear()
         with cluster.together(what):
             put(b"", last=True)
             for path in paths:
@@ -124,13 +131,19 @@ def write_lazy(path: Path, arrays: dict[str, mx.array]) -> None:
 
 
 def _gathered(cluster: Cluster, entries: Sequence[Entry]) -> Iterator[list[mx.array]]:
-    """The file's data in order, as much at a time as one gathered piece holds."""
-    comm, chunks, current = cluster.comm, list[mx.array](), None
+    """The file's data in order, as much at a time as one gathered piece holds.
+
+    It is always the same list, which the caller must empty.
+    """
+    comm = cluster.comm
+    chunks: list[mx.array] = []
+    current = None
     for entry in track("save", entries):
         for index, segment in entry.layout.places[entry.tensor]:
             if current != (entry.layout, index):
                 yield chunks
-                current, flat = (entry.layout, index), entry.read(index)
+                current = (entry.layout, index)
+                flat = entry.read(index)
                 if comm.size == 1 or comm.overlaps:  # It orders transfers, so all ranks or none.
                     finish_loads([flat])
                 if entry.layout.partition.ranks > 1:

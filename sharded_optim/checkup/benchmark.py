@@ -28,6 +28,7 @@ def hidden_share(alone: float, serial: float, overlapped: float) -> float | None
 def table(cluster: Cluster) -> Iterator[str]:
     """All ranks."""
     on_gpu = mx.default_device() == mx.gpu
+    stream = mx.new_stream(mx.Device(mx.cpu))
     shape = _ON_GPU if all(cluster.share(_COMPARING, on_gpu)) else _ON_CPU
 
     def trial(stage: Stage | None, overlap: bool = True) -> Result:
@@ -38,10 +39,7 @@ def table(cluster: Cluster) -> Iterator[str]:
     def worst(value: float) -> float:
         return float(max(cluster.share(_COMPARING, value)))
 
-    stream, size = (
-        mx.new_stream(mx.Device(mx.cpu)),
-        sum(w.size for w in first_weights(shape).values()),
-    )
+    size = sum(weight.size for weight in first_weights(shape).values())
     yield f"{size / 1e6:.0f}M float32 parameters, SGD, {4 * shape.tokens} tokens on each rank"
     yield ""
     yield "| Optimizer | Differs by | Peak | Step | Over plain | Transfers hidden |"
@@ -49,16 +47,19 @@ def table(cluster: Cluster) -> Iterator[str]:
     plain = trial(None)
     stages: tuple[Stage | None, ...] = (None, 1, 2, 3)
     for stage in stages:
-        result, hidden = trial(stage) if stage else plain, None
+        result = trial(stage) if stage else plain
+        hidden = None
         if stage in (2, 3) and cluster.size > 1:
             serial = worst(trial(stage, overlap=False).seconds)
             with rehearse(cluster.size):
                 alone = trial(stage).seconds
             hidden = hidden_share(worst(alone), serial, worst(result.seconds))
         seconds = worst(result.seconds)
-        cells = [f"stage {stage}" if stage else "plain", f"{worst(result.error(plain, shape)):.0e}"]
-        cells += [size_text(worst(result.peak_bytes)), f"{seconds:.3f} s"]
-        cells += [
+        cells = [
+            f"stage {stage}" if stage else "plain",
+            f"{worst(result.error(plain, shape)):.0e}",
+            size_text(worst(result.peak_bytes)),
+            f"{seconds:.3f} s",
             f"{seconds / worst(plain.seconds):.2f}",
             "" if hidden is None else f"{hidden:.2f}",
         ]

@@ -70,7 +70,8 @@ def _loss(model: _Model, tokens: mx.array) -> mx.array:
 @functools.cache
 def first_weights(shape: Shape) -> Weights:
     """The same bits on every machine, which MLX's own generator does not promise."""
-    generator, bound = np.random.default_rng(0), 1.3 / shape.width**0.5
+    generator = np.random.default_rng(0)
+    bound = 1.3 / shape.width**0.5
     return {
         name: generator.uniform(-bound, bound, value.shape).astype(np.float32)
         for name, value in flatten(Module.parameters(_Model(shape))).items()
@@ -85,9 +86,12 @@ class Result:
 
     def error(self, plain: "Result", shape: Shape) -> float:
         """In the worst tensor, as a share of the distance that training moved it."""
-        start, norm = first_weights(shape), np.linalg.norm
-        pairs = plain.weights.items()
-        return float(np.max([norm(self.weights[n] - w) / norm(w - start[n]) for n, w in pairs]))
+        start = first_weights(shape)
+        errors = []
+        for name, expected in plain.weights.items():
+            moved = np.linalg.norm(expected - start[name])
+            errors.append(np.linalg.norm(self.weights[name] - expected) / moved)
+        return float(np.max(errors))
 
 
 def train(
@@ -108,7 +112,8 @@ def train(
         optimizer = ShardedOptimizer(
             optimizer, model, stage=stage, timeout=timeout, offload=offload, offload_dir=offload_dir
         )
-        optimizer._sharding.cluster.comm.may_overlap &= overlap
+        if not overlap:
+            optimizer._sharding.cluster.comm.may_overlap = False
     optimizer.init(Module.trainable_parameters(model))
     state = [model.state, optimizer.state]
 
@@ -117,7 +122,8 @@ def train(
         _, gradients = value_and_grad(model, _loss)(model, tokens)
         optimizer.update(model, average_gradients(gradients))
 
-    generator, times = np.random.default_rng(cluster.rank), []
+    generator = np.random.default_rng(cluster.rank)
+    times = []
     mx.reset_peak_memory()
     for _ in range(shape.steps):
         start = time.perf_counter()

@@ -15,7 +15,10 @@ _limit_before = 0
 
 
 class MemoryLimit:
-    """In force until `lift`, the end of a `with`, or the object's own. A CPU's cache is small."""
+    """A budget that is in force until `lift`, the end of a `with`, or until it is collected.
+
+    On a CPU it does nothing, since the cache is small there.
+    """
 
     def __init__(self, budget: int | None) -> None:
         limited = budget if mx.default_device().type == mx.gpu else None

@@ -72,11 +72,10 @@ def drop_buffer(array: mx.array) -> None:
 
 def raw_bytes(array: mx.array) -> np.ndarray:
     # Flattened by numpy: a dimension in MLX must stay below 2**31.
-    rows = (
-        mx.contiguous(array if array.ndim else array[None]).view(mx.uint8)
-        if array.size
-        else mx.array([])
-    )
+    if array.size:
+        rows = mx.contiguous(array if array.ndim else array[None]).view(mx.uint8)
+    else:
+        rows = mx.array([])
     mx.eval(rows)
     return np.asarray(rows).reshape(-1)
 

@@ -71,7 +71,8 @@ def _is_fused() -> bool:
 
 
 def _operations(graph: Graph) -> Iterator[Operation]:
-    pending, seen = list(graph.outputs), set[Operation]()
+    pending = list(graph.outputs)
+    seen: set[Operation] = set()
     while pending:
         operation = pending.pop().producer
         if operation is not None and operation not in seen:

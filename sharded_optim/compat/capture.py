@@ -52,12 +52,12 @@ def _marks() -> dict[_Walk, set[int]]:
     period = len(_Walk) + 1
     if len(seen) != period * len(states):
         raise LookupError
-    return {
-        walk: set.intersection(*seen[walk::period]).difference(
-            *(stack for index, stack in enumerate(seen) if index % period != walk)
-        )
-        for walk in _Walk
-    }
+    marks = {}
+    for walk in _Walk:
+        always = set.intersection(*seen[walk::period])
+        others = [stack for index, stack in enumerate(seen) if index % period != walk]
+        marks[walk] = always.difference(*others)
+    return marks
 
 
 class Supply:
@@ -81,7 +81,8 @@ class Supply:
         self._open_captures = 0
         # Inside a transform a call is not compiled, and uses the outer trace's inputs.
         self._nested = False
-        supply, marks = self, _marks() if tells_walks_apart else {}
+        marks = _marks() if tells_walks_apart else {}
+        supply = self
 
         class Inputs(tuple[Any, ...]):
             def __new__(cls, items: Iterable[mx.array] = ()) -> "Inputs":
@@ -91,7 +92,8 @@ class Supply:
 
             def __iter__(self) -> Iterator[mx.array]:
                 stack = _stack() if marks else set()
-                return supply._walk(next((w for w in marks if marks[w] & stack), None))
+                walk = next((walk for walk in marks if marks[walk] & stack), None)
+                return supply._walk(walk)
 
         self.state = Inputs()
 
@@ -139,7 +141,8 @@ def _probe() -> bool:
     call: Any = mx.compile(lambda: supply.traced[0][""] + 1, inputs=state, outputs=state)
     for _ in range(2):
         first = len(made)
-        result, count = call(), len(made)
+        result = call()
+        count = len(made)
         mx.eval(state)
         if result.item() != first + 1 or len(made) != count or supply.traced:
             return False

@@ -4,6 +4,7 @@
 minute for one node around the 400 parameters of a 4B model.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,11 +31,17 @@ def flat_of(arrays: Arrays) -> mx.array:
 
 
 def split_flat(flat: mx.array, sizes: Sequence[int]) -> list[mx.array]:
+    """Cut in a tree of slices, so that no array has more than a few users."""
     if len(sizes) == 1:
         return [flat]
-    step, parts, start = -(-len(sizes) // _WIDTH), [], 0
-    for group in (sizes[first : first + step] for first in range(0, len(sizes), step)):
-        parts += split_flat(flat[start : (start := start + sum(group))], group)
+    step = math.ceil(len(sizes) / _WIDTH)
+    parts = []
+    start = 0
+    for first in range(0, len(sizes), step):
+        group = sizes[first : first + step]
+        end = start + sum(group)
+        parts += split_flat(flat[start:end], group)
+        start = end
     return parts
 
 
@@ -42,7 +49,7 @@ def unstack(stacked: mx.array) -> list[mx.array]:
     rows = stacked.shape[0]
     if rows <= _WIDTH:
         return [row(stacked, index) for index in range(rows)]
-    step = -(-rows // _WIDTH)
+    step = math.ceil(rows / _WIDTH)
     return [one for start in range(0, rows, step) for one in unstack(stacked[start : start + step])]
 
 

@@ -24,7 +24,8 @@ def formula(function: Callable[..., Any], *arrays: mx.array) -> tuple[tuple[int,
     events: list[dict[str, Any]] = []
     mx.export_function(events.append, function, *arrays)
     terms: dict[str, int] = {}
-    outputs, elementwise = [], True
+    outputs = []
+    elementwise = True
     for event in events:
         if event["type"] == "inputs":
             terms |= {entry[0]: input_term(i) for i, entry in enumerate(event["inputs"])}
@@ -32,11 +33,16 @@ def formula(function: Callable[..., Any], *arrays: mx.array) -> tuple[tuple[int,
             outputs = [entry[0] for entry in event["outputs"]]
         elif event["type"] == "constants":
             for name, value in event["constants"]:
-                elementwise &= not value.ndim
-                terms[name] = 0 if value.ndim else hash(f"{value.item()!r} {value.dtype}")
+                if value.ndim:
+                    elementwise = False
+                    terms[name] = 0
+                else:
+                    terms[name] = hash(f"{value.item()!r} {value.dtype}")
         elif event["type"] == "primitive":
-            name, inputs = event["name"], [terms[entry[0]] for entry in event["inputs"]]
-            elementwise &= name in _TRANSPARENT | _ELEMENTWISE
+            name = event["name"]
+            inputs = [terms[entry[0]] for entry in event["inputs"]]
+            if name not in _TRANSPARENT and name not in _ELEMENTWISE:
+                elementwise = False
             term = hash((name, repr(event["arguments"]), *inputs))
             for entry in event["outputs"]:
                 terms[entry[0]] = inputs[0] if name in _TRANSPARENT else term

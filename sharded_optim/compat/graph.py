@@ -23,6 +23,12 @@ from .arrays import node_pointer
 
 _DESC_BYTES = 368
 _HANDLE_BYTES = 16  # An `array` is one shared pointer.
+# Fields of an `ArrayDesc`, in bytes after its `size`,
+_ITEMSIZE_AFTER_SIZE = 12
+_PRIMITIVE_AFTER_SIZE = 16
+# and after its `inputs`: the operation's other outputs, and this one's position among them all.
+_SIBLINGS_AFTER_INPUTS = 24
+_POSITION_AFTER_INPUTS = 48
 
 
 class Stream(NamedTuple):
@@ -59,16 +65,17 @@ class Graph:
         self._shape_at, self._size_at, self._inputs_at = _offsets()
         self._values: dict[int, Value] = {}
         names = _primitive_names(outputs)
-        pending, seen = list(map(_address, outputs)), set(map(_address, given))
+        pending = list(map(_address, outputs))
+        seen = set(map(_address, given))
         while pending:
-            if (address := pending.pop()) in seen:
+            address = pending.pop()
+            if address in seen:
                 continue
             desc = ctypes.string_at(address, _DESC_BYTES)
-            (primitive,) = struct.unpack_from("Q", desc, self._size_at + 16)
-            outs = _handles(desc, self._inputs_at + 24)
-            outs.insert(
-                struct.unpack_from("I", desc, self._inputs_at + 48)[0] * bool(outs), address
-            )
+            (primitive,) = struct.unpack_from("Q", desc, self._size_at + _PRIMITIVE_AFTER_SIZE)
+            outs = _handles(desc, self._inputs_at + _SIBLINGS_AFTER_INPUTS)
+            (position,) = struct.unpack_from("I", desc, self._inputs_at + _POSITION_AFTER_INPUTS)
+            outs.insert(position, address)
             seen.update(outs)
             if primitive:
                 ins = _handles(desc, self._inputs_at)
@@ -87,11 +94,11 @@ class Graph:
         if address not in self._values:
             desc = ctypes.string_at(address, _DESC_BYTES)
             shape = tuple(memoryview(_vector(desc, self._shape_at)).cast("i"))
-            self._values[address] = Value(shape, desc[self._size_at + 12])
+            self._values[address] = Value(shape, desc[self._size_at + _ITEMSIZE_AFTER_SIZE])
         return self._values[address]
 
 
-def sources_of(
+def nearest_behind(
     outputs: Sequence[mx.array], wanted: Callable[[str, Stream], bool], before: str = ""
 ) -> list[mx.array]:
     """The nearest unevaluated arrays behind `outputs` whose operation and stream are `wanted`.
@@ -105,14 +112,15 @@ def sources_of(
         return []
     labels = _primitive_labels(outputs)
     pending = [bytes(node_pointer(array)) for array in outputs]
-    seen, found = set[bytes](), []
+    seen: set[bytes] = set()
+    found = []
     while pending:
         handle = pending.pop()
         if handle in seen:
             continue
         seen.add(handle)
         desc = ctypes.string_at(struct.unpack_from("Q", handle)[0], _DESC_BYTES)
-        (primitive,) = struct.unpack_from("Q", desc, size_at + 16)
+        (primitive,) = struct.unpack_from("Q", desc, size_at + _PRIMITIVE_AFTER_SIZE)
         if not primitive:
             continue
         if wanted(labels[primitive], _stream_of(primitive)):
@@ -137,9 +145,8 @@ def _array_of(handle: bytes) -> mx.array:
 
 
 def _address(array: mx.array) -> int:
-    # A nanobind object starts with the offset of its C++ value, after Python's own header.
-    offset = ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
-    return ctypes.c_uint64.from_address(id(array) + offset).value
+    node, _ = node_pointer(array)
+    return int(node)
 
 
 def _stream_of(primitive: int) -> Stream:
@@ -191,7 +198,7 @@ def _offsets() -> tuple[int, int, int]:
         inputs = spans.index(13 * _HANDLE_BYTES, size)
         sound = (
             _peek(words[shape], spans[shape]) == struct.pack("3i", *probe.shape)
-            and desc[8 * size + 12] == probe.itemsize
+            and desc[8 * size + _ITEMSIZE_AFTER_SIZE] == probe.itemsize
             and _primitive_names([probe]).get(words[size + 2]) == "Concatenate"
             and _stream_of(words[size + 2]).on_gpu == (mx.default_device().type == mx.gpu)
             and _peek(words[inputs], 8) == struct.pack("Q", _address(parts[0]))

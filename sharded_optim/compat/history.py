@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 _OPERATION = re.compile(r'\[label ="([^"]*)".*\n((?:".*\n)*)((?:\{ (?:rank=sink; )?".*\n\d.*\n)+)')
-_INPUT, _OUTPUT = re.compile(r'"(\w+)" ->'), re.compile(r'-> "(\w+)"')
+_INPUT = re.compile(r'"(\w+)" ->')
+_OUTPUT = re.compile(r'-> "(\w+)"')
 _REARRANGING = {
     "Reshape",
     "Flatten",
@@ -46,7 +47,10 @@ class History:
         first, *names = _INPUT.findall(text, text.rindex("[label"))
         self.names = names[len(known) :]
         found = _OPERATION.findall(text, text.index(f'"{first}"'))
-        self.nodes = [Node(k, _INPUT.findall(i), _OUTPUT.findall(o)) for k, i, o in found[:-1]]
+        self.nodes = [
+            Node(kind, _INPUT.findall(inputs), _OUTPUT.findall(outputs))
+            for kind, inputs, outputs in found[:-1]
+        ]
         self.makers = {name: node for node in self.nodes for name in node.outputs}
 
 
@@ -67,14 +71,17 @@ def is_summed(array: mx.array) -> bool:
         return (found[1], _INPUT.findall(found[2])) if found else ("", [])
 
     # Only a few nodes matter, so they are looked up one by one: the graph is a whole step's.
-    pending, seen = _OUTPUT.findall(text, max(0, text.rfind("[label")))[:1], False
+    last_node = max(0, text.rfind("[label"))
+    pending = _OUTPUT.findall(text, last_node)[:1]
+    found_a_sum = False
     for _ in range(_DEEPEST):
         if not pending:
-            return seen
+            return found_a_sum
         kind, inputs = maker(pending.pop())
-        seen |= kind == "Sum AllReduce"
-        if kind not in ("Sum AllReduce", "Broadcast"):
-            if kind not in _REARRANGING:
-                return False
+        if kind == "Sum AllReduce":
+            found_a_sum = True
+        elif kind in _REARRANGING:
             pending += inputs
+        elif kind != "Broadcast":  # That is a scalar factor.
+            return False
     return False

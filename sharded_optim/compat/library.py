@@ -1,7 +1,7 @@
 """What we read from the private parts of `mlx.nn` and `mlx.optimizers`."""
 
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 from mlx.nn import Dropout, Embedding, Module, QuantizedEmbedding
 from mlx.optimizers import Optimizer
@@ -23,9 +23,7 @@ def is_lookup(method: object, kind: type) -> bool:
     """Whether this is MLX's own `Embedding.__call__`, which may be patched even before we load."""
     return (
         kind is Embedding
-        and isinstance(method, FunctionType)
-        and method.__globals__.get("__name__") == Embedding.__module__
-        and method.__code__.co_qualname == "Embedding.__call__"
+        and is_mlx_function(method, Embedding, "__call__")
         # A later MLX may do more than index the weight.
         and method.__code__.co_names == ("weight",)
     )
@@ -33,12 +31,9 @@ def is_lookup(method: object, kind: type) -> bool:
 
 def indexes_rows(method: object, kind: type) -> bool:
     """Whether this is MLX's own lookup, plain or quantized, which uses only the rows it names."""
-    return is_lookup(method, kind) or (
-        kind is QuantizedEmbedding
-        and isinstance(method, FunctionType)
-        and method.__globals__.get("__name__") == QuantizedEmbedding.__module__
-        and method.__code__.co_qualname == "QuantizedEmbedding.__call__"
-    )
+    if kind is QuantizedEmbedding:
+        return is_mlx_function(method, QuantizedEmbedding, "__call__")
+    return is_lookup(method, kind)
 
 
 def settings_of(optimizer: Optimizer) -> dict[str, Any]:
@@ -49,7 +44,11 @@ def settings_of(optimizer: Optimizer) -> dict[str, Any]:
 
 def is_mlx_method(kind: type, name: str) -> bool:
     """Whether one of MLX's classes has its own method, which may be patched even before we load."""
-    method = getattr(kind, name)
+    return is_mlx_function(getattr(kind, name), kind, name)
+
+
+def is_mlx_function(method: object, kind: type, name: str) -> TypeGuard[FunctionType]:
+    """Whether `method` was written in MLX's source as `kind.name`."""
     return (
         isinstance(method, FunctionType)
         and method.__globals__.get("__name__") == kind.__module__

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from .graph import sources_of
+from .graph import nearest_behind
 from .scheduling import awaited, depends
 
 
@@ -17,8 +17,8 @@ def finish_loads(arrays: Sequence[mx.array]) -> None:
     if mx.default_device().type == mx.cpu:
         return
     # One at a time, so that any transfers have the same order on every rank.
-    for source in sources_of(arrays, lambda _, stream: not stream.on_gpu):
-        mx.eval(source)
+    for array in nearest_behind(arrays, lambda _, stream: not stream.on_gpu):
+        mx.eval(array)
 
 
 def once_read(load: mx.array, stream: mx.Stream) -> mx.array:

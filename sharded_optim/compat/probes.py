@@ -1,6 +1,5 @@
 """Checks, in about a millisecond, that the installed MLX behaves as this package relies on."""
 
-import contextlib
 import copy
 from collections.abc import Callable
 from functools import partial
@@ -23,9 +22,15 @@ class _Twin(mx.array):
 
 
 def _inside(transform: Any, probe: Callable[[mx.array], Any]) -> Any:
-    seen: dict[str, Any] = {}
-    transform(lambda x: seen.update(result=probe(x)) or x.sum())(mx.array([1.0]))
-    return seen["result"]
+    """What `probe` returns when it is called inside `transform`."""
+    results = []
+
+    def function(x: mx.array) -> mx.array:
+        results.append(probe(x))
+        return x.sum()
+
+    transform(function)(mx.array([1.0]))
+    return results[-1]
 
 
 def _rebuilds_tuples() -> bool:
@@ -37,7 +42,8 @@ def _rebuilds_tuples() -> bool:
 
 def _shows_edits() -> bool:
     array = mx.array([1.0])
-    original, before = copy.copy(array), identity(array)
+    original = copy.copy(array)
+    before = identity(array)
     unmoved = value_of(original + array) == [2.0] and identity(array) == before
     array[0] = 2
     return unmoved and identity(array) != before
@@ -63,17 +69,38 @@ def _reads_history() -> bool:
     return made and kinds[-5:] == ["Depends", "Sum", "Squeeze", "AsType", SOURCE_MARK]
 
 
+def _row_is_a_view() -> bool:
+    matrix = mx.array([[1], [2]])
+    return same_buffer(row(matrix, 1), matrix)
+
+
+def _paces_without_copying() -> bool:
+    array = mx.array([1])
+    return same_buffer(paced(array, 2), array)
+
+
+def _tells_elementwise() -> bool:
+    _, exp_is_elementwise = formula(mx.exp, mx.ones(2))
+    _, sum_is_elementwise = formula(mx.sum, mx.ones(2))
+    return exp_is_elementwise and not sum_is_elementwise
+
+
+def _keeps_the_node() -> bool:
+    array = mx.ones(1)
+    return identity(as_subclass(_Twin, array)) == identity(array)
+
+
 _PROBES: dict[str, Callable[[], bool]] = {
     "tracing": lambda: not tracing() and _inside(mx.grad, lambda _: tracing()),
     "from_compile": lambda: _inside(mx.vmap, lambda x: from_compile([x])),
     "listening_tuple": _rebuilds_tuples,
     "identity": _shows_edits,
     "set_random_key": _restores_key,
-    "row": lambda: same_buffer(row(matrix := mx.array([[1], [2]]), 1), matrix),
-    "paced": lambda: same_buffer(paced(array := mx.array([1]), 2), array),
-    "formula": lambda: formula(mx.exp, x := mx.ones(2))[1] and not formula(mx.sum, x)[1],
+    "row": _row_is_a_view,
+    "paced": _paces_without_copying,
+    "formula": _tells_elementwise,
     "History": _reads_history,
-    "as_subclass": lambda: identity(as_subclass(_Twin, x := mx.ones(1))) == identity(x),
+    "as_subclass": _keeps_the_node,
     "frozen_keys": lambda: frozen_keys(Module()) == set(),
     "drops_out": lambda: drops_out(Dropout(0.5)),
     "schedules": lambda: "step" in schedules(Optimizer({"step": abs})),
@@ -83,12 +110,18 @@ _PROBES: dict[str, Callable[[], bool]] = {
 _OFFLOAD_PROBES = {"writable": _shares_memory}
 
 
+def _passes(probe: Callable[[], bool]) -> bool:
+    try:
+        return probe()
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
 def check_mlx(offload: bool = False) -> None:
-    for name, probe in (_PROBES | (_OFFLOAD_PROBES if offload else {})).items():
-        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
-            if probe():
-                continue
-        raise RuntimeError(
-            f"This MLX release has changed what sharded_optim.compat's `{name}` relies on. "
-            "Upgrade sharded-optim, or install an earlier MLX."
-        )
+    probes = _PROBES | _OFFLOAD_PROBES if offload else _PROBES
+    for name, probe in probes.items():
+        if not _passes(probe):
+            raise RuntimeError(
+                f"This MLX release has changed what sharded_optim.compat's `{name}` relies on. "
+                "Upgrade sharded-optim, or install an earlier MLX."
+            )

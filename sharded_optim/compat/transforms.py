@@ -70,10 +70,17 @@ def value_of(array: mx.array) -> Any:
 
 
 def compile_is_on() -> bool:
-    traces: list[None] = []
-    probe = mx.compile(lambda x: (traces.append(None), x)[1])  # type: ignore[func-returns-value]
-    probe(mx.array(0)), probe(mx.array(0))
-    return len(traces) == 1
+    traces = 0
+
+    @mx.compile
+    def probe(x: mx.array) -> mx.array:
+        nonlocal traces
+        traces += 1
+        return x
+
+    probe(mx.array(0))
+    probe(mx.array(0))
+    return traces == 1
 
 
 def listening_tuple(listener: Callable[[mx.array], Any]) -> type[tuple[mx.array, ...]]:
@@ -86,8 +93,11 @@ def listening_tuple(listener: Callable[[mx.array], Any]) -> type[tuple[mx.array,
     class Listening(tuple[mx.array, ...]):
         def __new__(cls, items: Iterable[mx.array]) -> "Listening":
             self = super().__new__(cls, items)
-            reply = listener(self[0]) if isinstance(self[0], mx.array) else None
-            return super().__new__(cls, [reply]) if isinstance(reply, mx.array) else self
+            if isinstance(self[0], mx.array):
+                reply = listener(self[0])
+                if isinstance(reply, mx.array):
+                    return super().__new__(cls, [reply])
+            return self
 
     return Listening
 
@@ -119,6 +129,7 @@ class Unmapped(tuple[Any, ...]):
 
     @classmethod
     def of(cls, state: Any) -> "Unmapped":
+        # `tree_map` copies a tuple by calling its class, and this class has only one instance.
         kind: Any = type(cls.__name__, (cls,), {"__new__": lambda *_: only})
         only: Unmapped = tuple.__new__(kind, [state])
         return only

@@ -22,7 +22,10 @@ _NAME = "reads"
 
 
 class Reads(StepListener):
-    """The reads of one trainer's steps: its own model's, and those of models that it only runs."""
+    """The reads of one trainer's steps: its own model's, and those of models that it only runs.
+
+    A bucket is served from `include` to `exclude`. Its uses are counted anew in each trace.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.rows = Rows(cluster)
@@ -70,6 +73,7 @@ def reads_of(sync: StepSync) -> Reads:
     """Made at the first call."""
     reads = sync.listeners.get(_NAME)
     if not isinstance(reads, Reads):
-        sync.listeners[_NAME] = reads = Reads(sync.cluster)
+        reads = Reads(sync.cluster)
+        sync.listeners[_NAME] = reads
         sync.inputs[_NAME] = reads.state
     return reads

@@ -46,7 +46,8 @@ class Rows:
         # Traces share buffers, whose lengths are powers of two, because each padded length of a
         # batch is a trace of its own.
         self._buffers: dict[tuple[tuple[Tensor, ...], int], _Buffers] = {}
-        # The number of the buffers, then the tokens. The state itself must keep one shape.
+        # Which buffers to fill, then the tokens. Between calls it is -1 alone, because state
+        # that changed its shape would be traced again.
         self._wanted = mx.array([-1])
         self._tuple = listening_tuple(self._note)
         self.state: list[Any] = [self._tuple([self._wanted])]
@@ -55,12 +56,14 @@ class Rows:
         self, frozen: Frozen, tables: Sequence[Tensor], indices: mx.array
     ) -> list[mx.array]:
         """`read_now`, once in each trace. `indices` must not depend on any of its transfers."""
-        key = tuple(tables), 1 << indices.size.bit_length()
+        length = 1 << indices.size.bit_length()
+        key = (tuple(tables), length)
         if key not in self._buffers:
-            arrays = [frozen.row_buffer(key[1], _width(table)) for table in tables]
-            self._buffers[key] = _Buffers(frozen, key[0], arrays)
+            arrays = [frozen.row_buffer(length, _width(table)) for table in tables]
+            self._buffers[key] = _Buffers(frozen, tuple(tables), arrays)
         number = mx.array([list(self._buffers).index(key)])
         wanted = mx.concatenate([number, indices.astype(mx.int32)])
+        # Built past the class's own constructor, which would take it for a call's result.
         self.state[0] = tuple.__new__(self._tuple, [wanted])
         # Copies, on the chain, so that a step that has been drained has no more use for a buffer.
         first = mx.arange(indices.size)
@@ -70,14 +73,17 @@ class Rows:
 
     def fill(self) -> None:
         """After a compiled call."""
-        wanted, self._wanted = self._wanted, mx.array([-1])
+        wanted = self._wanted
+        self._wanted = mx.array([-1])
         if wanted.size > 1:
             self._cluster.drain()
             values = np.array(wanted).astype(np.int64)
-            frozen, tables, arrays = list(self._buffers.values())[values[0]]
+            number, tokens = values[0], values[1:]
+            frozen, tables, arrays = list(self._buffers.values())[number]
             for table, array in zip(tables, arrays):
-                frozen.fill(array, table, values[1:])
+                frozen.fill(array, table, tokens)
 
     def _note(self, wanted: mx.array) -> mx.array:
+        """Take the tokens out of the state as `mx.compile` puts a call's results there."""
         self._wanted = wanted
         return mx.array([-1]) if wanted.size > 1 and not tracing() else wanted

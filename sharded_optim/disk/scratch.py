@@ -44,9 +44,15 @@ def _allow_open_files() -> None:
 
 
 class Scratch:
+    """A folder that exists, locked, until `remove` or until this object is collected.
+
+    A failure to use it does not raise at once. It is kept as `fault`, for the next meeting.
+    """
+
     def __init__(self, parent: str | os.PathLike[str] | None, rank: int) -> None:
         self._parent = Path(parent or tempfile.gettempdir()).expanduser().absolute()
-        self._rank, self._numbers = rank, itertools.count()
+        self._rank = rank
+        self._numbers = itertools.count()
         # The first failure to read or write here. What was stored is incomplete from then on.
         self.fault: OSError | None = None
         _allow_open_files()
@@ -79,7 +85,8 @@ class Scratch:
         return self.path / f"{next(self._numbers)}{suffix}"
 
     def require(self, nbytes: int) -> None:
-        if nbytes > (free := shutil.disk_usage(self.path).free):
+        free = shutil.disk_usage(self.path).free
+        if nbytes > free:
             raise OSError(
                 f"Rank {self._rank} needs {size_text(nbytes)} in {self._parent} for offloading, "
                 f"and {size_text(free)} is free. Free some space, or choose another offload_dir."

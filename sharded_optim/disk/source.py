@@ -18,7 +18,8 @@ from .rows import read_now
 class InFiles(Source):
     """Read whole from this rank's own disk, for each use, so that nothing crosses the link."""
 
-    moves = has_rows = True
+    moves = True
+    has_rows = True
 
     def __init__(self, bucket: Bucket, store: Store, frozen: Frozen) -> None:
         super().__init__(bucket, store)
@@ -53,8 +54,9 @@ class InFiles(Source):
 
     def give_back(self) -> Wholes:
         """Lazily, as the model may not fit."""
-        params, stream = self.bucket.params, self.store.comm.stream
-        return {p: once_read(read, stream) for p, read in zip(params, self._frozen.read(params))}
+        params = self.bucket.params
+        reads = self._frozen.read(params)
+        return {p: once_read(read, self.store.comm.stream) for p, read in zip(params, reads)}
 
     def serve(self, sync: StepSync) -> None:
         reads_of(sync).include(self.bucket, self._frozen)

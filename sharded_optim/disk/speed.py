@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from .scratch import Scratch
 
-_BLOCK, _BLOCKS = 2**23, 32
+_BLOCK_BYTES = 2**23
+_BLOCKS = 32
 
 
 class DiskSpeed(NamedTuple):
@@ -19,8 +20,9 @@ class DiskSpeed(NamedTuple):
 
 
 def measure_disk(folder: str | os.PathLike[str] | None, rank: int = 0) -> DiskSpeed:
-    scratch, block = Scratch(folder, rank), bytearray(os.urandom(_BLOCK))
-    times = [time.perf_counter()]
+    scratch = Scratch(folder, rank)
+    block = bytearray(os.urandom(_BLOCK_BYTES))
+    began = time.perf_counter()
     with scratch.guarded(), open(scratch.new_file(".test"), "w+b", buffering=0) as file:
         if sys.platform == "darwin":
             fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
@@ -29,12 +31,13 @@ def measure_disk(folder: str | os.PathLike[str] | None, rank: int = 0) -> DiskSp
         os.fsync(file.fileno())
         if sys.platform == "linux":
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        times.append(time.perf_counter())
+        written = time.perf_counter()
         file.seek(0)
         while file.readinto(block):
             pass
-        times.append(time.perf_counter())
+        read = time.perf_counter()
     scratch.remove()
     if scratch.fault:
         raise scratch.fault
-    return DiskSpeed(*(_BLOCK * _BLOCKS / (times[i + 1] - times[i]) for i in (1, 0)))
+    nbytes = _BLOCK_BYTES * _BLOCKS
+    return DiskSpeed(read=nbytes / (read - written), write=nbytes / (written - began))

@@ -39,16 +39,22 @@ class Stored:
 
     def __init__(self, array: mx.array) -> None:
         self.array: mx.array | None = array
-        self.shape, self.dtype, self.path = array.shape, array.dtype, Path()
+        self.shape, self.dtype = array.shape, array.dtype
+        self.path = Path()
 
 
 class Spill(Backing):
-    """An array is put in the open round, which ends, then runs, and is written as the next runs."""
+    """The backing on disk.
+
+    An array is put in the open round. That round then ends, is started, and is written while the
+    next one runs. After `finish`, all that was put is in files.
+    """
 
     holds_arrays = False
 
     def __init__(self, scratch: Scratch, cluster: Cluster) -> None:
-        self._scratch, self._cluster, self._stream = scratch, cluster, cluster.comm.stream
+        self._scratch, self._cluster = scratch, cluster
+        self._stream = cluster.comm.stream
         self._open: list[Stored] = []
         # Each round's arrays to store, and others that must be computed before those are freed.
         self._rounds: deque[tuple[list[Stored], Arrays]] = deque()
@@ -101,7 +107,8 @@ class Spill(Backing):
     def _write_running(self) -> None:
         while self._running:
             stored = self._running.pop()
-            array, stored.array = stored.array, None
+            array = stored.array
+            stored.array = None
             assert array is not None
             with self._cluster.naming_faults():
                 mx.eval(array)

@@ -51,21 +51,26 @@ def backend_of(group: Group) -> Backend:
     if group.size() == 1:
         return Backend("none")
     found = os.environ.keys()
-    marks = {
-        "nccl": mx.cuda.is_available() and found >= _NCCL_VARIABLES,
-        "ring": found >= {"MLX_HOSTFILE", "MLX_RANK"},
-        "mpi": "OMPI_COMM_WORLD_SIZE" in found,
-        "jaccl": bool(found & {"MLX_JACCL_COORDINATOR", "JACCL_COORDINATOR"}),
-    }
-    return next((BACKENDS[name] for name, marked in marks.items() if marked), Backend("unknown"))
+    if mx.cuda.is_available() and found >= _NCCL_VARIABLES:
+        return BACKENDS["nccl"]
+    if found >= {"MLX_HOSTFILE", "MLX_RANK"}:
+        return BACKENDS["ring"]
+    if "OMPI_COMM_WORLD_SIZE" in found:
+        return BACKENDS["mpi"]
+    if found & {"MLX_JACCL_COORDINATOR", "JACCL_COORDINATOR"}:
+        return BACKENDS["jaccl"]
+    return Backend("unknown")
 
 
 def launched_ranks() -> int:
     """How many ranks the launcher started, as far as its variables tell."""
     counts = [1]
-    for name in ("MLX_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MLX_RANK", "JACCL_RANK"):
-        if (value := os.environ.get(name, "")).isdigit():
-            counts.append(int(value) + name.endswith("RANK"))
+    for name in ("MLX_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        if os.environ.get(name, "").isdigit():
+            counts.append(int(os.environ[name]))
+    for name in ("MLX_RANK", "JACCL_RANK"):
+        if os.environ.get(name, "").isdigit():
+            counts.append(int(os.environ[name]) + 1)
     for name in ("MLX_HOSTFILE", "MLX_IBV_DEVICES", "JACCL_IBV_DEVICES"):
         try:
             counts.append(len(json.loads(Path(os.environ[name]).read_text())))

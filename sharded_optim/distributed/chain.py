@@ -18,6 +18,12 @@ _SHORTCUT = 16
 
 
 class Chain:
+    """One process's order of collectives.
+
+    It is `untouched` after a `restart`. Each collective makes it longer, and leaves it `pending`
+    until a meeting takes the schedule or the ranks `evaluate` it together.
+    """
+
     def __init__(self, stream: mx.Stream) -> None:
         self._stream = stream
         self.restart(mx.array(0))
@@ -38,7 +44,9 @@ class Chain:
 
     def restart(self, link: mx.array) -> None:
         """Drop what has been issued, and go on from `link`."""
-        self._tail, self._schedule, self._length = link, 0, 0
+        self._tail = link
+        self._schedule = 0
+        self._length = 0
         self._marks: list[mx.array] = []
         # On the compute stream: the scalar of the latest hand-over from the transfers' stream.
         self.turn = link

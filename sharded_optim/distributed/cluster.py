@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -20,6 +20,16 @@ from .watchdog import Watchdog
 # Marks a meeting's message, so that one paired with some other collective is noticed.
 _MAGIC = 0x5A4D4C58
 _BACKEND_ERROR = re.compile(r"\[(ring|jaccl|nccl|mpi)\]", re.IGNORECASE)
+
+
+class _Greeting(NamedTuple):
+    """What each rank brings to a meeting. All are whole numbers, and travel as one row."""
+
+    magic: int
+    activity: int  # A hash of its words.
+    schedule: int
+    has_failed: int
+    wants_stop: int
 
 
 class MeetingHook:
@@ -45,8 +55,8 @@ class Cluster:
     """
 
     def __init__(self, group: Group | None, timeout: float) -> None:
-        self.comm = comm = Collectives(connect(group, timeout))
-        self.rank, self.size = comm.rank, comm.size
+        comm = Collectives(connect(group, timeout))
+        self.comm, self.rank, self.size = comm, comm.rank, comm.size
         # A GPU stream can be waited for only by the thread that made it.
         stream = comm.stream if comm.stream.device.type == mx.cpu else None
         self.watchdog = Watchdog(self.rank, self.size, timeout, stream)
@@ -83,20 +93,24 @@ class Cluster:
             self.drain()
         self.watchdog.activity = activity
         error = self.fault() or error
-        mine = [_MAGIC, zlib.crc32(activity.encode()), schedule, error is not None, self.wants_stop]
-        rows = self._exchange(np.array(mine, np.uint32))
-        if (rows[:, 0] != _MAGIC).any():
-            raise self._break(
-                f"Rank {self.rank} is at {activity}, but rank {np.argmax(rows[:, 0] != _MAGIC)} "
-                "is in some other collective, or the link corrupts data. Give every rank the "
-                "same number of batches and the same calls; sharded_optim.doctor tests the link."
-            )
-        self.stopping = bool(rows[:, 4].any())
-        if rows[:, 3].any() or (rows[:, 1:3] != rows[0, 1:3]).any():
+        checksum = zlib.crc32(activity.encode())
+        mine = _Greeting(_MAGIC, checksum, schedule, error is not None, self.wants_stop)
+        greetings = [_Greeting(*row) for row in self._exchange(np.array(mine, np.uint32)).tolist()]
+        for rank, greeting in enumerate(greetings):
+            if greeting.magic != _MAGIC:
+                raise self._break(
+                    f"Rank {self.rank} is at {activity}, but rank {rank} is in some other "
+                    "collective, or the link corrupts data. Give every rank the same number of "
+                    "batches and the same calls; sharded_optim.doctor tests the link."
+                )
+        self.stopping = any(greeting.wants_stop for greeting in greetings)
+        in_step = len({(greeting.activity, greeting.schedule) for greeting in greetings}) == 1
+        if not in_step or any(greeting.has_failed for greeting in greetings):
             failure = None if error is None else str(error) or repr(error)
             activities, failures, bound = zip(*self._share([activity, failure, binding]))
-            verdict = _disagreement(activities, failures, rows[:, 2].tolist())
-            if (rows[:, 1:3] == rows[0, 1:3]).all():
+            schedules = [greeting.schedule for greeting in greetings]
+            verdict = _disagreement(activities, failures, schedules)
+            if in_step:
                 self.agreed = self.comm.chain.tail  # The collectives ahead match all the same.
             elif any(bound):
                 self._broken = verdict
@@ -114,8 +128,10 @@ class Cluster:
 
     def fault(self) -> Exception | None:
         """This rank's own, which the next meeting will raise."""
-        faults = (hook.fault() for hook in self.hooks)
-        return next(filter(None, faults), self._failed_evaluation)
+        for hook in self.hooks:
+            if fault := hook.fault():
+                return fault
+        return self._failed_evaluation
 
     @contextlib.contextmanager
     def naming_faults(self) -> Iterator[None]:
@@ -129,7 +145,8 @@ class Cluster:
         except RuntimeError as error:
             for hook in self.hooks:
                 if cause := hook.explain(error):
-                    self._failed_evaluation, self._broken = cause, str(cause)
+                    self._failed_evaluation = cause
+                    self._broken = str(cause)
                     raise cause from error
             raise
 
@@ -152,10 +169,11 @@ class Cluster:
         """Raise on every rank, naming the first of `facts` on which the ranks differ."""
         tables = self.share(activity, {name: str(fact) for name, fact in facts.items()})
         # Merge the ranks' orders, so that the most basic difference is the one reported.
-        places: dict[str, int] = {}
+        positions: dict[str, int] = {}
         for table in tables:
-            places |= {name: max(at, places.get(name, 0)) for at, name in enumerate(table)}
-        for name in sorted(places, key=places.__getitem__):
+            for position, name in enumerate(table):
+                positions[name] = max(position, positions.get(name, 0))
+        for name in sorted(positions, key=positions.__getitem__):
             values = [table.get(name, "absent") for table in tables]
             for rank, value in enumerate(values):
                 if value != values[0]:
@@ -179,9 +197,9 @@ class Cluster:
     def _exchange(self, row: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return row[None]
-        watched = (
-            self.watchdog.meeting() if self.comm.transport.can_hang else contextlib.nullcontext()
-        )
+        watched: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self.comm.transport.can_hang:
+            watched = self.watchdog.meeting()
         with watched, self.naming_loss():
             rows = self.comm.exchange(mx.array(row))
             mx.eval(rows)

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.graph import sources_of
+from ..compat.graph import nearest_behind
 from ..compat.scheduling import awaited, depends
 from ..compat.transforms import Arrays
 from ..layout.partition import Partition
@@ -17,6 +17,13 @@ _AS_BYTES = (mx.bool_, mx.int16, mx.uint16, mx.complex64)
 
 
 class Collectives:
+    """This rank's gathers and reduce-scatters, all lazy.
+
+    The shares, the way to scatter and whether to overlap are settled at start-up. After that only
+    the chain changes. A `start_` method puts a transfer on it, and `hand_over` gives the results
+    to compute. The plain methods do both.
+    """
+
     def __init__(self, transport: Transport) -> None:
         self.transport, self.backend, self.stream = transport, transport.backend, transport.stream
         self.rank, self.size = transport.rank(), transport.size()
@@ -35,7 +42,8 @@ class Collectives:
                 "Use ring, or leave shares unset."
             )
         self.partition = partition
-        self.scatter = self.scatter if partition.even else "ring"
+        if not partition.even:
+            self.scatter = "ring"
 
     @property
     def overlaps(self) -> bool:
@@ -70,7 +78,9 @@ class Collectives:
         sums: list[mx.array] = []
         if self.size > 1 and self.overlaps:
             # Backward hands out its gradients through `mx.depends`, so the search ends there.
-            sums = sources_of(gradients, lambda name, _: name == "Sum AllReduce", before="Depends")
+            sums = nearest_behind(
+                gradients, lambda name, _: name == "Sum AllReduce", before="Depends"
+            )
         if not sums:
             self.chain.follow(gradients)
             return
@@ -80,7 +90,8 @@ class Collectives:
 
     def gather(self, shard: mx.array, label: str, dtype: mx.Dtype | None = None) -> mx.array:
         """The whole piece of which this is a shard, cast to `dtype` before it travels."""
-        return self.hand_over([self.start_gather(shard.astype(dtype or shard.dtype), label)])[0]
+        started = self.start_gather(shard.astype(dtype or shard.dtype), label)
+        return self.hand_over([started])[0]
 
     def start_gather(self, shard: mx.array, label: str, equal: bool = False) -> mx.array:
         """`gather`, for the caller to hand over. With `equal`, the shares do not apply."""
@@ -101,9 +112,8 @@ class Collectives:
 
     def table(self, report: mx.array, label: str) -> mx.array:
         """Every rank's `report`, a row each."""
-        return self.hand_over([self.start_gather(report, label, equal=True)])[0].reshape(
-            self.size, -1
-        )
+        (rows,) = self.hand_over([self.start_gather(report, label, equal=True)])
+        return rows.reshape(self.size, -1)
 
     def reduce_scatter(self, flat: mx.array, label: str) -> mx.array:
         """This rank's shard of the sum of `flat` over the ranks."""
@@ -114,7 +124,8 @@ class Collectives:
         if self.size == 1:
             return [self.chain.leave(flat)]
         self.chain.note("reduce-scatter", label, flat.size, flat.dtype)
-        rank, shard_of, overlaps = self.rank, self.partition.shard, self.overlaps
+        rank, shard_of = self.rank, self.partition.shard
+        overlaps = self.overlaps  # Asked here, since it depends on the current stream.
         with mx.stream(self.stream):
             flat = self.chain.enter(flat)
             if self.scatter == "native":
@@ -149,10 +160,12 @@ class Collectives:
         return self.transport.collective("all_gather", flat)
 
     def _gather_around_ring(self, shard: mx.array) -> mx.array:
-        size, parts = self.partition.piece_size(shard.size, self.rank), {self.rank: shard}
+        size = self.partition.piece_size(shard.size, self.rank)
+        parts = {self.rank: shard}
         for hop in range(1, self.size):
             owner = (self.rank - hop) % self.size
-            parts[owner] = shard = self._hop(shard, len(self.partition.span(size, owner)))
+            shard = self._hop(shard, len(self.partition.span(size, owner)))
+            parts[owner] = shard
         return mx.concatenate([parts[rank] for rank in range(self.size)])
 
     def _sum_around_ring(self, flat: mx.array) -> list[mx.array]:
@@ -168,7 +181,7 @@ class Collectives:
         """Send to the right, and receive `size` elements from the left."""
         right = (self.rank + 1) % self.size
         # A send blocks until it is received, so even ranks send first and odd ones second.
-        if not self.rank % 2:
+        if self.rank % 2 == 0:
             return self._receive(size, after=self.transport.send(outgoing, right))
         received = self._receive(size, after=outgoing)
         sent = self.transport.send(depends([outgoing], [received])[0], right)

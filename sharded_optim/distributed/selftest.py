@@ -20,8 +20,10 @@ def check_collectives(cluster: Cluster) -> None:
     cluster.agree("the self-test", {"the backend": comm.backend.name})
     wrong = _first_wrong(cluster)
     if wrong and comm.scatter != "all_sum":
-        fast, comm.scatter = comm.scatter, "all_sum"
-        if not (still_wrong := _first_wrong(cluster)):
+        fast = comm.scatter
+        comm.scatter = "all_sum"
+        still_wrong = _first_wrong(cluster)
+        if not still_wrong:
             warn(
                 f"The {comm.backend.name} backend failed the self-test of the fast ({fast}) "
                 f"reduce-scatter: {wrong}. Falling back to all_sum, which sends twice the bytes."
@@ -41,33 +43,49 @@ def _values(rank: int, message: int, length: int, dtype: mx.Dtype) -> np.ndarray
 
 
 def _first_wrong(cluster: Cluster) -> str | None:
+    """In words, the first collective that gives any rank a wrong value."""
     comm, rank, size = cluster.comm, cluster.rank, cluster.size
     cluster.meet("the self-test")
     cases = [(length, mx.float32) for length in _LENGTHS] + [(64, mx.bfloat16), (64, mx.float16)]
-    checks, fast = [], comm.scatter
-    for message, (length, dtype) in enumerate([*cases, (37, mx.float32)]):
+    # The collective's name, what it gave, and what it should have given.
+    checks: list[tuple[str, mx.array, np.ndarray]] = []
+
+    def messages(number: int, length: int, dtype: mx.Dtype) -> tuple[np.ndarray, list[range]]:
+        """Each rank's message, and the part of a message that is each rank's shard."""
         length = comm.partition.padded(length * size)
-        rows = np.stack([_values(r, message, length, dtype) for r in range(size)])
-        spans = [comm.partition.span(length, r) for r in range(size)]
-        mine, total = mx.array(rows[rank]).astype(dtype), rows.sum(axis=0)[spans[rank]]
-        if message < len(cases):
-            whole = np.concatenate([row[span] for row, span in zip(rows, spans)])
-            checks.append(
-                ("all_gather", comm.gather(comm.partition.shard(mine, rank), "test"), whole)
-            )
-        else:  # The trainer averages with all_sum, whichever reduce-scatter we use.
-            comm.scatter = "all_sum"
-        name = "reduce-scatter" if message < len(cases) else "all_sum"
-        checks.append((name, comm.reduce_scatter(mine, "test"), total))
+        rows = np.stack([_values(r, number, length, dtype) for r in range(size)])
+        return rows, [comm.partition.span(length, r) for r in range(size)]
+
+    for number, (length, dtype) in enumerate(cases):
+        rows, spans = messages(number, length, dtype)
+        mine = mx.array(rows[rank]).astype(dtype)
+        whole = np.concatenate([row[span] for row, span in zip(rows, spans)])
+        checks.append(("all_gather", comm.gather(comm.partition.shard(mine, rank), "test"), whole))
+        total = rows.sum(axis=0)[spans[rank]]
+        checks.append(("reduce-scatter", comm.reduce_scatter(mine, "test"), total))
+
+    # The trainer averages with all_sum, whichever reduce-scatter we use.
+    rows, spans = messages(len(cases), 37, mx.float32)
+    fast = comm.scatter
+    comm.scatter = "all_sum"
+    summed = comm.reduce_scatter(mx.array(rows[rank]), "test")
     comm.scatter = fast
+    checks.append(("all_sum", summed, rows.sum(axis=0)[spans[rank]]))
+
     # Ranks ask for the results in different orders. Only the chain keeps them in step.
-    comm.chain.evaluate([got for _, got, _ in checks][:: -1 if rank % 2 else 1])
-    checks.append(("all_sum", comm.broadcast(mx.array(rows[rank])), rows[0]))
-    mx.eval(checks[-1][1])
-    names = [n for n, got, want in checks if not np.array_equal(got.astype(mx.float32), want)]
-    reports = cluster.share("the self-test", names)
-    failures = (f"{n[0]} gave wrong values on rank {r}" for r, n in enumerate(reports) if n)
-    return next(failures, None)
+    results = [got for _, got, _ in checks]
+    if rank % 2 == 1:
+        results.reverse()
+    comm.chain.evaluate(results)
+    copied = comm.broadcast(mx.array(rows[rank]))
+    mx.eval(copied)
+    checks.append(("all_sum", copied, rows[0]))
+
+    wrong = [name for name, got, want in checks if not np.array_equal(got.astype(mx.float32), want)]
+    for other, names in enumerate(cluster.share("the self-test", wrong)):
+        if names:
+            return f"{names[0]} gave wrong values on rank {other}"
+    return None
 
 
 def measure_link(cluster: Cluster, nbytes: int, repeats: int = 3) -> float:

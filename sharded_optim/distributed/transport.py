@@ -82,12 +82,14 @@ class MlxTransport(Transport):
 def connect(group: Group | None, timeout: float) -> Transport:
     """For `group`, or the world. Refuses to be alone where a launcher started several ranks."""
     if group is None or (group.size() == 1 and not isinstance(group, Transport)):
-        world, launched = join_world(timeout), launched_ranks()
+        world = join_world(timeout)
+        launched = launched_ranks()
         if launched > 1 and world.size() == 1 and not isinstance(world, Transport):
             raise ClusterError(
                 f"The launcher started at least {launched} ranks, but MLX's group has 1, so each "
                 "would train alone. Check that the backend given to mlx.launch is available on "
                 "every machine (for MPI, set MLX_MPI_LIBNAME), then run sharded_optim.doctor."
             )
-        group = world if group is None else group
+        if group is None:
+            group = world
     return group if isinstance(group, Transport) else MlxTransport(group)

@@ -45,9 +45,13 @@ class Watchdog:
         self.activity = "start-up"
         self._stream = stream
         self._watched = threading.get_ident()
-        self._meetings, self._in_meeting = 0, False
-        self._place: object = None
-        self._still = self._probing = 0.0
+        self._meetings = 0
+        self._in_meeting = False
+        # Where the watched thread was at the last tick, and for how many seconds it has been there.
+        self._position: object = None
+        self._still = 0.0
+        # For how many seconds a probe has been waiting for the stream.
+        self._probing = 0.0
         # If set, it ends the last message, in the place of the stack.
         self.advice: Callable[[], str] | None = None
         self.terminated = False
@@ -66,8 +70,9 @@ class Watchdog:
 
     def tick(self, monitor: "_Monitor") -> None:
         # Counting ticks, not reading a clock, lets a cluster that was all suspended go on.
-        before, self._place = self._place, self._where()
-        if self._place == before:
+        before = self._position
+        self._position = self._where()
+        if self._position == before:
             self._still += _TICK_SECONDS
         else:
             self.longest_wait = max(self.longest_wait, self._still)
@@ -137,7 +142,7 @@ class Watchdog:
 
 
 class _Monitor:
-    """The process's one watching thread."""
+    """The process's one watching thread. It runs from the first meeting until Python exits."""
 
     def __init__(self) -> None:
         self.on_duty: weakref.ref[Watchdog] | None = None
@@ -154,9 +159,10 @@ class _Monitor:
 
     def _run(self) -> None:
         while not self._stopped.wait(_TICK_SECONDS):
-            if watchdog := self.on_duty and self.on_duty():
+            watchdog = self.on_duty() if self.on_duty else None
+            if watchdog:
                 watchdog.tick(self)
-            del watchdog
+            del watchdog  # Or this thread would keep it alive while it sleeps.
 
     def _stop(self) -> None:
         # A thread that comes back from MLX while Python shuts down aborts the process.
@@ -175,7 +181,8 @@ def die_soon() -> None:
 
 @functools.cache
 def _monitor() -> _Monitor:
-    monitor, previous = _Monitor(), sys.excepthook
+    monitor = _Monitor()
+    previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         previous(kind, error, trace)

@@ -65,7 +65,7 @@ class Moments:
         """Update every bucket, using up `gradients`. Where `apply` is false, nothing changes."""
         # Copies, because `+=` changes an array in place.
         before = {
-            optimizer: {name: copy.copy(value) for name, _, _, value in state_places(optimizer)}
+            optimizer: {name: copy.copy(value) for name, _, _, value in unsharded_state(optimizer)}
             for optimizer in self.optimizers
         }
         for optimizer in self.sharded:
@@ -90,7 +90,7 @@ class Moments:
         self.comm.hand_over([])
         self.store.storage.finish_writes()
         for optimizer, old in before.items():
-            for name, container, key, value in state_places(optimizer):
+            for name, container, key, value in unsharded_state(optimizer):
                 # State that an optimizer first makes in a skipped update starts from zero.
                 container[key] = mx.where(apply, value, old.get(name, mx.zeros_like(value)))
 
@@ -224,7 +224,7 @@ class Moments:
         return owners
 
 
-def state_places(optimizer: Optimizer) -> list[tuple[str, Any, Any, mx.array]]:
+def unsharded_state(optimizer: Optimizer) -> list[tuple[str, Any, Any, mx.array]]:
     """(name, container, key, array) for the state that an optimizer still holds itself."""
     return [
         place
