@@ -25,10 +25,12 @@ ROWS = models.rows(6, longest=9)
 class Tiny(nn.Module):
     """Draws random numbers, and changes buffers in its forward pass."""
 
-    def __init__(self):
+    def __init__(self, statistics=True):
         super().__init__()
         mx.random.seed(0)
-        self.table, self.norm, self.head = nn.Embedding(64, 4), nn.BatchNorm(4), nn.Linear(4, 64)
+        self.table = nn.Embedding(64, 4)
+        self.norm = nn.BatchNorm(4, track_running_stats=statistics)
+        self.head = nn.Linear(4, 64)
         self.dropout = nn.Dropout(0.3)
 
     def __call__(self, tokens):
@@ -55,7 +57,8 @@ class Reports(list):
 
 
 def on_a_rank(folder, *, stage=3, rate=None, crash_at=None, seed=0, train=None, **keywords):
-    group, model, reports = mx.distributed.init(), Tiny(), Reports(crash_at)
+    group, reports = mx.distributed.init(), Reports(crash_at)
+    model = Tiny(keywords.pop("statistics", True))
     optimizer = optim.AdamW(rate or optim.cosine_decay(0.05, 12))
     optimizer = ShardedOptimizer(optimizer, model, stage=stage)
     ours = {k: keywords.pop(k) for k in ("resume", "keep_checkpoints", "loss") if k in keywords}
@@ -119,10 +122,22 @@ def test_resuming_equals_never_stopping(ranks, stage, accumulation, save, crashe
         # From the first checkpoint on, the seed must not matter.
         seed += bool(listing(tmp_path / "out/checkpoints"))
     assert min(got.train) > 1
-    # A resume gives every rank rank 0's running statistics, which only validation reads.
-    assert got.valid[9] == want.valid[9] or ranks > 1
+    if ranks == 1:  # For several, see the next test.
+        assert got.valid[9] == want.valid[9]
     assert files(tmp_path / "out") == files(tmp_path / "straight")
     assert steady(metrics(tmp_path / "out")) == steady(metrics(tmp_path / "straight"))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_validation_on_several_ranks_resumes_exactly(stage, tmp_path):
+    """With no running statistics, since a resume gives every rank those of rank 0."""
+    go = functools.partial(run, ranks=2, stage=stage, statistics=False, steps_per_eval=2)
+    want = go(tmp_path / "straight")
+    go(tmp_path / "out", crash_at=3)
+    got = go(tmp_path / "out", resume=True, seed=1)
+    assert min(got.train) == 3
+    assert [got.valid[3], got.valid[5]] == [want.valid[3], want.valid[5]]
+    assert want.valid[3] != want.valid[5]
 
 
 def test_another_seed_gives_other_weights(straight, tmp_path):
