@@ -105,8 +105,10 @@ class Handle:
     """A trainer's view of a wrapped optimizer."""
 
     def __init__(self, optimizer: ShardedOptimizer) -> None:
-        self._sharding = sharding = optimizer._sharding
-        self.cluster, self.has_placeholders = sharding.cluster, bool(sharding.plan.placeholders)
+        sharding = optimizer._sharding
+        self._sharding = sharding
+        self.cluster = sharding.cluster
+        self.has_placeholders = bool(sharding.plan.placeholders)
         self.offloads = sharding.plan.offloads
         self.optimizers = list(inner_optimizers(sharding.optimizer))
 
@@ -115,10 +117,14 @@ class Handle:
 
     def fixed_rates(self) -> list[float | None]:
         """The learning rate of each of `optimizers`, or None where it has a schedule."""
-        rates = (
-            (o.state.get("learning_rate"), "learning_rate" in schedules(o)) for o in self.optimizers
-        )
-        return [float(r) if isinstance(r, mx.array) and not moves else None for r, moves in rates]
+        rates: list[float | None] = []
+        for optimizer in self.optimizers:
+            rate = optimizer.state.get("learning_rate")
+            if isinstance(rate, mx.array) and "learning_rate" not in schedules(optimizer):
+                rates.append(float(rate))
+            else:
+                rates.append(None)
+        return rates
 
     def has_dropout(self) -> bool:
         return any(map(drops_out, self._sharding.model.modules()))
@@ -142,9 +148,10 @@ class Handle:
         """All ranks: the sharded trainable weights by name, a bucket at a time."""
         self._sharding.settle("the trainer's save")
         self.cluster.comm.transport.before_save()
-        for bucket in (bucket for bucket in self._sharding.plan.trainable if bucket.proxied):
-            wholes = self._sharding.parts.store.sources[bucket].fetch(bucket.params)
-            yield {name: wholes[p] for p in bucket.params for name in p.names}
+        for bucket in self._sharding.plan.trainable:
+            if bucket.proxied:
+                wholes = self._sharding.parts.store.sources[bucket].fetch(bucket.params)
+                yield {name: wholes[p] for p in bucket.params for name in p.names}
 
     def listen(self, name: str, listener: StepListener) -> None:
         """It takes the place of any earlier listener of that name."""

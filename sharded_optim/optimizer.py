@@ -183,9 +183,16 @@ class ShardedOptimizer(Optimizer):
         return extra
 
 
-# So that `help()` and editors show each option as a keyword, with its default.
-*_named, _ = inspect.signature(ShardedOptimizer.__init__).parameters.values()
-_named += [
-    _named[-1].replace(name=k, default=o.default, annotation=Any) for k, o in OPTIONS.items()
-]
-vars(ShardedOptimizer.__init__)["__signature__"] = inspect.Signature(_named)
+def _signature_with_options() -> inspect.Signature:
+    """So that `help()` and editors show each option as a keyword, with its default."""
+    this, optimizer, model, group, _ = inspect.signature(
+        ShardedOptimizer.__init__
+    ).parameters.values()
+    keywords = [
+        group.replace(name=name, default=option.default, annotation=Any)
+        for name, option in OPTIONS.items()
+    ]
+    return inspect.Signature([this, optimizer, model, group, *keywords])
+
+
+vars(ShardedOptimizer.__init__)["__signature__"] = _signature_with_options()

@@ -46,8 +46,10 @@ def shard(model: Model, *, group: Group | None = None, **given: Unpack[Options])
     With `offload="frozen"` each rank reads it from its own disk instead. The other keywords are
     `offload_dir`, `memory_budget`, `compute_dtype`, `units`, `shares` and `timeout`.
     """
-    for name in given.keys() - FOR_RUNNING:
-        raise TypeError(f"shard got the keyword {name!r}, and takes only {', '.join(FOR_RUNNING)}.")
+    if unknown := given.keys() - FOR_RUNNING:
+        raise TypeError(
+            f"shard got the keyword {min(unknown)!r}, and takes only {', '.join(FOR_RUNNING)}."
+        )
     start(SGD(0.0), model, group, with_defaults(given), trains=False)
     return model
 
@@ -81,14 +83,16 @@ def start(
     cluster.agree(_WRAPPING, facts)
     budgets = cluster.share(_WRAPPING, int(options["memory_budget"] or machine_memory()))
     comm = cluster.comm
-    comm.may_overlap |= options["offload"] != "none"
-    comm.may_overlap &= len(set(cluster.share(_WRAPPING, comm.overlaps))) == 1
+    if options["offload"] != "none":
+        comm.may_overlap = True  # Even a single rank then has transfers.
+    if len(set(cluster.share(_WRAPPING, comm.overlaps))) > 1:
+        comm.may_overlap = False
     with cluster.together(_WRAPPING):
         plan = fit(params, optimizer, comm.partition, options, budgets)
         keep_named(plan, kept)
         storage = Disk(plan, cluster, options["offload_dir"]) if plan.offloads else Storage()
         sharding = Sharding(optimizer, model, plan, cluster, options, storage)
-    cluster.agree(_WRAPPING, _treatments(plan, optimizer))
+    cluster.agree(_WRAPPING, _rules_in_words(plan, optimizer))
     if cluster.size > 1:
         comm.transport.check_values(lambda: selftest.check_collectives(cluster))
         selftest.warn_about_metal(cluster.rank)
@@ -113,7 +117,7 @@ def _check_types(optimizer: Any, model: Any) -> None:
         )
 
 
-def _treatments(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
+def _rules_in_words(plan: Plan, optimizer: Optimizer) -> dict[str, str]:
     order = list(inner_optimizers(optimizer))
     return {
         f"the optimizer for {p.name}": f"number {order.index(b.rule.optimizer)}, by {b.rule.needs}"
@@ -136,8 +140,10 @@ def _remark(plan: Plan, rank: int, chosen: bool) -> None:
             "moments, with 24-bit masters."
         )
     if chosen and rank == 0:
-        even = plan.partition.even
-        where, budget = ("each rank", min(plan.budgets)) if even else ("rank 0", plan.budgets[0])
+        if plan.partition.even:
+            where, budget = "each rank", min(plan.budgets)
+        else:
+            where, budget = "rank 0", plan.budgets[0]
         print(
             f"sharded-optim: stage {plan.stage} is the first that fits in {size_text(budget)}. It "
             f"takes {size_text(footprint(plan).total)} on {where}, before activations."

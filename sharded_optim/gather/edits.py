@@ -29,7 +29,10 @@ class _Read(NamedTuple):
 
 
 class Edits:
-    """Tracks the arrays that readers got, since each gather makes new ones for a weight."""
+    """Tracks the arrays that readers got, since each gather makes new ones for a weight.
+
+    It lasts for one gradient pass. `close` then says whether any weight was changed for good.
+    """
 
     def __init__(self) -> None:
         self._reads: dict[Tensor, dict[int, _Read]] = {}

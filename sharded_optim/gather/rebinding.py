@@ -32,12 +32,13 @@ def check_rebinding(old: Mapping[Param, mx.array], new: Mapping[Param, Any]) -> 
     # In backward, `mx.checkpoint` runs again a function that was checked in forward.
     if not changed or in_backward():
         return
-    history = History([arrays[param] for param in changed for arrays in (new, old)])
+    history = History([array for param in changed for array in (new[param], old[param])])
     for param, given, held in zip(changed, history.names[::2], history.names[1::2]):
         # A model that is an argument of a transform holds that transform's copies itself.
         held = _copied_from(history, held)
         given = _copied_from(history, given)
-        if given != held and (node := history.makers.get(given)) and node.kind == "AsType":
+        node = history.makers.get(given)
+        if given != held and node and node.kind == "AsType":
             given = _copied_from(history, node.inputs[0])  # `mx.array(placeholder)`
         if given == held:
             continue

@@ -40,27 +40,42 @@ def _is_constant(value: Any) -> bool:
 
 def plain_class(module: Module) -> type:
     """The module's own class, without its proxy."""
-    return typing.cast(type, getattr(type(module), "_proxy_of", [type(module)])[0])
+    proxy_of = getattr(type(module), "_proxy_of", None)
+    if proxy_of is None:
+        return type(module)
+    base, _ = proxy_of
+    return typing.cast(type, base)
 
 
 def members(layer: Module) -> dict[str, Module]:
+    """The layer itself, under the name "", and its children."""
     return {"": layer} | {k: v for k, v in dict.items(layer) if isinstance(v, Module)}
 
 
 def is_replayable(layer: Module, arguments: Mapping[Any, Any]) -> bool:
     """Whether every array that the call could use is an argument or one of the layer's own."""
     parts = members(layer)
-    visible = [v for n, m in parts.items() for k, v in m.items() if n or k not in parts]
-    rest = [value for value in (*arguments.values(), *visible) if not isinstance(value, mx.array)]
+    visible = list(arguments.values())
+    for name, member in parts.items():
+        for key, value in member.items():
+            is_a_member = name == "" and key in parts
+            if not is_a_member:
+                visible.append(value)
+    rest = [value for value in visible if not isinstance(value, mx.array)]
     return _is_constant([rest, [vars(module) for module in parts.values()]])
 
 
 class SideEffects:
-    """Sees whether a call stores something, draws a random number, or reads what we cannot keep."""
+    """Sees whether a call stores something, draws a random number, or reads what we cannot keep.
+
+    Make it before the call, and ask `none` afterwards.
+    """
 
     def __init__(self, module: Module, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
-        self._module, self._held, self._generators = module, _held(module), _generators()
+        self._module = module
+        self._held = _held(module)
+        self._generators = _generators()
 
     def none(self) -> bool:
         if self._surroundings.unknown or not self._surroundings.unchanged():
@@ -76,7 +91,8 @@ def _held(layer: Module) -> list[Any]:
 
 def _generators() -> tuple[Any, ...]:
     numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2:]
+    _, words, *position = numpy
+    return random.getstate(), words.tobytes(), position
 
 
 def call(method: Method, module: Module, arguments: Mapping[Any, Any]) -> Any:
@@ -94,26 +110,30 @@ class Replay:
     """
 
     def __init__(self, method: Method, layer: Module, arguments: Mapping[Any, Any]) -> None:
-        self._method, parts = method, members(layer)
+        self._method = method
+        parts = members(layer)
         self._arguments = {
-            k: None if isinstance(v, mx.array) else snapshot(v) for k, v in arguments.items()
+            key: None if isinstance(value, mx.array) else snapshot(value)
+            for key, value in arguments.items()
         }
-        self.argument_keys = [k for k, v in arguments.items() if isinstance(v, mx.array)]
+        self.argument_keys = [k for k, value in arguments.items() if isinstance(value, mx.array)]
+        # For each member, what `_new_module` needs to build it again without its arrays.
         self._parts = {
             name: (plain_class(module), snapshot(vars(module)), snapshot(_constants(module)))
             for name, module in parts.items()
         }
         held = [self._arguments, list(self._parts.values())]
         self.surroundings = surroundings_of([method, *code_in(held)])
-        self.slots = [
-            (n, k) for n, m in parts.items() for k, v in m.items() if isinstance(v, mx.array)
-        ]
-        self._frozen = {(name, key) for name, m in parts.items() for key in frozen_keys(m)}
+        self.slots: list[Slot] = []
+        self._frozen: set[Slot] = set()
+        for name, module in parts.items():
+            self.slots += [(name, k) for k, value in module.items() if isinstance(value, mx.array)]
+            self._frozen |= {(name, key) for key in frozen_keys(module)}
 
     def vjp(self, arguments: Arrays, weights: Arrays, cotangent: mx.array) -> Arrays:
         def forward(*primals: mx.array) -> mx.array:
             live = [a if is_float(a) else mx.stop_gradient(a) for a in primals]
-            twins = {name: _blank(*part) for name, part in self._parts.items()}
+            twins = {name: _new_module(*part) for name, part in self._parts.items()}
             dict.update(twins[""], {name: twin for name, twin in twins.items() if name})
             for (name, key), weight in zip(self.slots, live[len(arguments) :]):
                 frozen = (name, key) in self._frozen
@@ -126,16 +146,17 @@ class Replay:
             return mx.vjp(forward, unmerged([*arguments, *weights]), [cotangent])[1]
 
 
-def with_arrays(module: Module, arrays: Mapping[str, mx.array]) -> Any:
-    """A plain copy of a module that has no children, holding `arrays`."""
-    return _blank(plain_class(module), dict(vars(module)), _constants(module) | dict(arrays))
+def with_arrays(module: Module, entries: Mapping[str, Any]) -> Any:
+    """A copy of `module` with no proxy. Of arrays and children it has only those in `entries`."""
+    return _new_module(plain_class(module), dict(vars(module)), _constants(module) | dict(entries))
 
 
 def _constants(module: Module) -> dict[str, Any]:
     return {k: v for k, v in module.items() if not isinstance(v, mx.array | Module)}
 
 
-def _blank(kind: Any, attributes: dict[str, Any], entries: dict[str, Any]) -> Any:
+def _new_module(kind: Any, attributes: dict[str, Any], entries: dict[str, Any]) -> Any:
+    """Every copy of a module is built here, past its constructor and its `__setattr__`."""
     twin = kind.__new__(kind)
     vars(twin).update(attributes)
     dict.update(twin, entries)

@@ -22,15 +22,20 @@ from .replay import Method, call
 _OPAQUE = (str, int, float, type, ModuleType, Optimizer)
 
 
-class _Replacer:
-    """Replaces each float array below a value, in place where the container allows it."""
+class _Converter:
+    """Converts each float array below a value, in place where the container allows it.
 
-    def __init__(self, replace: Callable[[mx.array], mx.array], spared: set[tuple[int, Any]]):
-        self._replace, self._spared, self._seen = replace, spared, set[int]()
+    It is for one search, in which it visits each container once.
+    """
+
+    def __init__(self, convert: Callable[[mx.array], mx.array], spared: set[tuple[int, Any]]):
+        self._convert = convert
+        self._spared = spared  # By a container's id and a key.
+        self._seen: set[int] = set()
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, mx.array):
-            return self._replace(value) if is_float(value) else value
+            return self._convert(value) if is_float(value) else value
         if isinstance(value, tuple):
             items = [self(item) for item in value]
             if all(new is old for new, old in zip(items, value)):
@@ -42,16 +47,21 @@ class _Replacer:
         if isinstance(value, dict | list):
             self._entries(value)
         for name in getattr(type(value), "__slots__", ()):
-            if (new := self(old := getattr(value, name, None))) is not old:
+            old = getattr(value, name, None)
+            new = self(old)
+            if new is not old:
                 object.__setattr__(value, name, new)
         self._entries(getattr(value, "__dict__", {}))
         return value
 
     def _entries(self, container: Any) -> None:
+        # Through the plain type's own methods, which no proxy intercepts.
         kind: Any = dict if isinstance(container, dict) else list
         for key, old in list(dict.items(container) if kind is dict else enumerate(container)):
-            spared = key == STATE_KEY or (id(container), key) in self._spared
-            if not spared and (new := self(old)) is not old:
+            if key == STATE_KEY or (id(container), key) in self._spared:
+                continue
+            new = self(old)
+            if new is not old:
                 kind.__setitem__(container, key, new)
 
 
@@ -82,10 +92,11 @@ def scaled_call(
         (id(p.container), p.key) for b in buckets if b.proxied or not b.rule for p in b.params
     }
     edge = [root, arguments]
-    _Replacer(entering, spared)(edge)
+    _Converter(entering, spared)(edge)
     try:
+        out = call(method, root, arguments)
         # In float32, or the loss's own gradient would underflow before it is scaled.
-        return _Replacer(lambda x: leaving(x, mx.float32), spared)(call(method, root, arguments))
+        return _Converter(lambda x: leaving(x, mx.float32), spared)(out)
     finally:
         # What entered may have been changed in place. If it was not, the two conversions cancel.
-        _Replacer(leaving, spared)(edge)
+        _Converter(leaving, spared)(edge)

@@ -73,7 +73,10 @@ class Blocks8(Encoding):
     """
 
     def __init__(self, signed: bool) -> None:
-        self._signed, self._roots, self._top = signed, 3 - signed, 127 if signed else 255
+        self._signed = signed
+        # How many square roots are taken, and the largest code.
+        self._roots = 2 if signed else 3
+        self._top = 127 if signed else 255
 
     def encode(self, values: mx.array, dither: Dither = NEAREST) -> list[mx.array]:
         rows = values.astype(mx.float32).reshape(-1, BLOCK)
@@ -86,7 +89,9 @@ class Blocks8(Encoding):
             share = mx.sqrt(share)
         code = mx.minimum((share * self._top + dither).astype(mx.int32), self._top)
         if self._signed:
-            return [(code * (1 - 2 * (rows < 0))).astype(mx.int8), scale]
+            # Minus one where the value is negative, by arithmetic in the place of a `where`.
+            sign = 1 - 2 * (rows < 0)
+            return [(code * sign).astype(mx.int8), scale]
         # A second moment that rounded to zero would leave a first one divided by epsilon alone.
         return [mx.maximum(code, rows > 0).astype(mx.uint8), scale]
 

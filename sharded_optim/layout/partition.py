@@ -15,6 +15,8 @@ _SHARE_ERROR = 0.01
 
 @dataclass(frozen=True)
 class Partition:
+    """How every piece is shared out. Each rank holds one run of it, in the ranks' order."""
+
     ranks: int
     alignment: int = ALIGNMENT
     # A piece is cut into equal slots, and each rank holds this many. Empty for one each.
@@ -34,8 +36,10 @@ class Partition:
             raise ValueError(
                 f"No share may be over {WIDEST_SHARES} times another. Raise the least."
             )
-        scaled = ([ratio * least for ratio in ratios] for least in itertools.count(1))
-        exact = next(s for s in scaled if all(abs(round(x) / x - 1) <= _SHARE_ERROR for x in s))
+        for least in itertools.count(1):  # The slots of the smallest share.
+            exact = [ratio * least for ratio in ratios]
+            if all(abs(round(count) / count - 1) <= _SHARE_ERROR for count in exact):
+                break
         slots = tuple(map(round, exact))
         return cls(ranks, slots=slots if len(set(slots)) > 1 else ())
 
@@ -54,9 +58,8 @@ class Partition:
 
     def span(self, size: int, rank: int) -> range:
         """The elements that `rank` holds of a piece of `size`."""
-        return range(
-            *(self._before(r) * size // self._before(self.ranks) for r in (rank, rank + 1))
-        )
+        slots = self._before(self.ranks)
+        return range(self._before(rank) * size // slots, self._before(rank + 1) * size // slots)
 
     def piece_size(self, shard_size: int, rank: int) -> int:
         return shard_size * self._before(self.ranks) // (self.slots[rank] if self.slots else 1)

@@ -23,6 +23,8 @@ def dtype_name(dtype: mx.Dtype) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """An array's name, shape and dtype, without its values. Each is equal only to itself."""
+
     name: str
     shape: tuple[int, ...]
     dtype: mx.Dtype
@@ -56,17 +58,21 @@ class Segment:
         return flat[self.offset : self.end]
 
     def of(self, whole: mx.array) -> mx.array:
-        row = whole.shape[-1] if whole.ndim > 1 and whole.size else 1
+        """This segment's elements, flat, out of the whole tensor."""
         if self.size == whole.size:
             return whole.reshape(-1)
         # Take rows first: flattening a transposed matrix would copy all of it.
-        first, last = self.start // row, -(-(self.start + self.size) // row)
+        row = whole.shape[-1] if whole.ndim > 1 and whole.size else 1
+        first = self.start // row
+        last = (self.start + self.size + row - 1) // row
         skip = self.start - first * row
         return whole.reshape(-1, row)[first:last].reshape(-1)[skip : skip + self.size]
 
 
 @dataclass(frozen=True)
 class Piece:
+    """One message: segments of tensors, and padding that makes its shards aligned."""
+
     segments: tuple[Segment, ...]
     partition: Partition
 
@@ -80,11 +86,13 @@ class Piece:
     def held_by(self, rank: int) -> list[Segment]:
         """The parts of tensors in `rank`'s shard, with offsets into that shard."""
         span = self.partition.span(self.size, rank)
-        low, high = span.start, span.stop
-        spans = [(s, max(s.offset, low), min(s.end, high)) for s in self.segments]
-        return [
-            Segment(s.tensor, s.start + a - s.offset, b - a, a - low) for s, a, b in spans if a < b
-        ]
+        held = []
+        for segment in self.segments:
+            low, high = max(segment.offset, span.start), min(segment.end, span.stop)
+            if low < high:
+                start = segment.start + low - segment.offset
+                held.append(Segment(segment.tensor, start, high - low, low - span.start))
+        return held
 
     def pack(
         self, wholes: Mapping[Tensor, mx.array], dtype: mx.Dtype, rank: int | None = None
@@ -92,7 +100,8 @@ class Piece:
         """The flat piece, or `rank`'s shard of it. Padding and absent tensors are zeros."""
         segments = self.segments if rank is None else self.held_by(rank)
         size = self.size if rank is None else self.shard_size(rank)
-        parts, end = [], 0
+        parts = []
+        end = 0
         for segment in segments:
             if segment.tensor in wholes:
                 if segment.offset > end:
@@ -110,8 +119,11 @@ class Piece:
             return shard * factors[(held or self.segments)[0].tensor]
         edges = [0, *(s.offset for s in held[1:]), shard.size]
         # Seen as rows that no two tensors share, the shard needs only one factor for each row.
-        width, runs = math.gcd(*edges), zip(held, edges, edges[1:])
-        column = [mx.broadcast_to(factors[s.tensor], ((b - a) // width, 1)) for s, a, b in runs]
+        width = math.gcd(*edges)
+        column = [
+            mx.broadcast_to(factors[segment.tensor], ((end - start) // width, 1))
+            for segment, start, end in zip(held, edges, edges[1:])
+        ]
         return (shard.reshape(-1, width) * join(column)).reshape(-1)
 
 
@@ -123,6 +135,7 @@ class Layout:
         self.pieces = tuple(
             Piece(tuple(run), partition) for run in _runs(tensors, partition.alignment)
         )
+        # For each tensor, its segments, each with the number of its piece.
         self.places: dict[Tensor, list[tuple[int, Segment]]] = {t: [] for t in tensors}
         for index, piece in enumerate(self.pieces):
             for segment in piece.segments:
@@ -157,12 +170,14 @@ def join(parts: Sequence[mx.array]) -> mx.array:
 
 
 def _runs(tensors: Sequence[Tensor], alignment: int) -> Iterator[list[Segment]]:
+    """The segments of each piece."""
     run: list[Segment] = []
     for tensor in tensors:
         offset = -(-run[-1].end // alignment) * alignment if run else 0
         if run and offset + tensor.size > PIECE_ELEMENTS:
             yield run
-            run, offset = [], 0
+            run = []
+            offset = 0
         if tensor.size <= PIECE_ELEMENTS:
             run.append(Segment(tensor, 0, tensor.size, offset))
             continue

@@ -8,7 +8,7 @@ from mlx.nn import Module
 from ..compat.arrays import identity
 from ..errors import warn
 from .pieces import dtype_name
-from .units import Param, flatten, walk
+from .units import Location, Param, flatten, walk
 
 
 def _entry(container: Any, key: Any) -> Any:
@@ -24,7 +24,8 @@ def changes_since(model: Module, params: list[Param], sharded: set[Param]) -> li
     changes = [f"{name} was frozen or removed" for name in wrapped.keys() - trainable]
     changes += [f"{name} was unfrozen or added" for name in trainable - wrapped.keys()]
     for name, container, key, value in walk(model):
-        if (param := wrapped.get(name)) is None or name not in trainable:
+        param = wrapped.get(name)
+        if param is None or name not in trainable:
             continue
         if container is not param.container or key != param.key:
             changes.append(f"the module of {name} was replaced, moved or tied to another")
@@ -34,22 +35,27 @@ def changes_since(model: Module, params: list[Param], sharded: set[Param]) -> li
 
 
 class Structure:
-    """A model's modules and its weights, as they are now."""
+    """A model's modules and its weights as they were when this was made, to compare or put back.
+
+    It keeps those weights alive until `release`.
+    """
 
     def __init__(self, model: Module, params: list[Param]) -> None:
         self._weights = {param: copy.copy(param.read()) for param in params}
-        self._branches = [place[1:] for place in walk(model) if isinstance(place[3], dict | list)]
+        self._branches = [at for at in walk(model) if isinstance(at.value, dict | list)]
 
-    def moved(self) -> list[tuple[Any, Any, Any]]:
-        return [place for place in self._branches if _entry(*place[:2]) is not place[2]]
+    def moved(self) -> list[Location]:
+        """The modules, lists and dicts that are no longer where they were."""
+        return [at for at in self._branches if _entry(at.container, at.key) is not at.value]
 
     def restore_modules(self) -> None:
-        if moved := self.moved():
+        moved = self.moved()
+        if moved:
             warn(
                 "Modules were replaced inside gathered(). The originals are back, so that "
                 "training can go on. To keep such a change, make it after unshard()."
             )
-        for container, key, branch in moved:
+        for _, container, key, branch in moved:
             if isinstance(container, list) and key >= len(container):
                 container.append(branch)
             container[key] = branch

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.nn import Module
@@ -18,7 +18,7 @@ Units = Sequence[Module | type | str] | Callable[[str, Module], bool]
 
 @dataclass(frozen=True, eq=False)
 class Param(Tensor):
-    """One place in the model that holds an array. A shared module gives it several names."""
+    """One location in the model that holds an array. A shared module gives it several names."""
 
     names: tuple[str, ...]
     container: Any
@@ -27,7 +27,7 @@ class Param(Tensor):
     unit: str
 
     def read(self) -> mx.array:
-        """What the place holds, whether a weight or its placeholder."""
+        """What lies there, whether a weight or its placeholder. No proxy hears of this."""
         kind: Any = dict if isinstance(self.container, dict) else list
         value: mx.array = kind.__getitem__(self.container, self.key)
         return value
@@ -41,21 +41,28 @@ def flatten(tree: Any) -> dict[str, Any]:
     return dict(tree_flatten(tree))
 
 
-def walk(
-    node: Any, path: str = "", into: Callable[[Any], bool] = bool
-) -> Iterator[tuple[str, Any, Any, Any]]:
-    """(path, container, key, value) for all that `Module.parameters` visits, in its order."""
+class Location(NamedTuple):
+    """A value in a tree, which is `container[key]`."""
+
+    path: str
+    container: Any
+    key: Any
+    value: Any
+
+
+def walk(node: Any, path: str = "", into: Callable[[Any], bool] = bool) -> Iterator[Location]:
+    """All that `Module.parameters` visits, in its order."""
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(node, Module) and str(key).startswith("_"):
             continue
         name = f"{path}.{key}" if path else str(key)
-        yield name, node, key, value
+        yield Location(name, node, key, value)
         if isinstance(value, dict | list) and into(value):
             yield from walk(value, name, into)
 
 
 def modules_of(model: Module) -> dict[str, Module]:
-    return {"": model} | {path: v for path, _, _, v in walk(model) if isinstance(v, Module)}
+    return {"": model} | {at.path: at.value for at in walk(model) if isinstance(at.value, Module)}
 
 
 def survey(model: Module, units: Units | None) -> list[Param]:
@@ -63,21 +70,22 @@ def survey(model: Module, units: Units | None) -> list[Param]:
     modules = modules_of(model)
     chosen = set(_blocks(model, "", _size(model)) if units is None else _named(units, modules))
     uses = Counter(id(module) for module in modules.values())
-    places: dict[tuple[int, Any], list[tuple[str, Any, Any, Any]]] = {}
-    for entry in walk(model):
-        if isinstance(entry[3], mx.array):
-            places.setdefault((id(entry[1]), entry[2]), []).append(entry)
+    # A shared module is reached by several paths.
+    arrays: dict[tuple[int, Any], list[Location]] = {}
+    for at in walk(model):
+        if isinstance(at.value, mx.array):
+            arrays.setdefault((id(at.container), at.key), []).append(at)
     trainable = flatten(model.trainable_parameters())
     params = []
-    for entries in places.values():
-        # `Module.update` writes a shared place once per name, so the last name is the one
+    for locations in arrays.values():
+        # `Module.update` writes a shared array once per name, so the last name is the one
         # that receives the gradient.
-        name, container, key, value = entries[-1]
+        name, container, key, value = locations[-1]
         around = [path for path in _ancestors(name) if path in modules]
         # A shared module is called from several places, so its unit must contain all of them.
-        alike = [path for path in around if uses[id(modules[path])] == len(entries)]
+        alike = [path for path in around if uses[id(modules[path])] == len(locations)]
         unit = next((path for path in alike if path in chosen), around[0])
-        names = tuple(entry[0] for entry in entries)
+        names = tuple(at.path for at in locations)
         shape = tuple(value.shape)
         params.append(
             Param(name, shape, value.dtype, names, container, key, name in trainable, unit)
@@ -92,7 +100,7 @@ def _ancestors(name: str) -> Iterator[str]:
 
 
 def _size(node: Any) -> int:
-    return sum(value.size for *_, value in walk(node) if isinstance(value, mx.array))
+    return sum(at.value.size for at in walk(node) if isinstance(at.value, mx.array))
 
 
 def _blocks(node: Any, path: str, total: int) -> Iterator[str]:
@@ -103,8 +111,9 @@ def _blocks(node: Any, path: str, total: int) -> Iterator[str]:
         name = f"{path}.{key}" if path else str(key)
         inner = list(_blocks(value, name, total))
         is_block = isinstance(node, list) and isinstance(value, Module)
-        is_stack = bool(inner) and isinstance(node, list) and len(node) == 1
-        if is_block and not (is_stack or (inner and _size(value) > 0.75 * total)):
+        wraps_the_blocks = isinstance(node, list) and len(node) == 1
+        looked_into = bool(inner) and (wraps_the_blocks or _size(value) > 0.75 * total)
+        if is_block and not looked_into:
             yield name
         else:
             yield from inner

@@ -29,7 +29,7 @@ def facts_of(options: Options, params: list[Param], optimizer: Optimizer) -> dic
         if name == "memory_budget":
             facts[f"whether {name} is set"] = value is not None
         elif name == "shares":
-            facts[name] = value and _plain(value)
+            facts[name] = _plain(value) if value else value
         # What `units` chose is compared, with each parameter.
         elif name != "units" and not OPTIONS[name].per_rank:
             facts["the stage" if name == "stage" else name] = as_text(value)
@@ -42,7 +42,8 @@ def facts_of(options: Options, params: list[Param], optimizer: Optimizer) -> dic
         prefix = f"optimizer {index}" if leaf is not optimizer else "the optimizer"
         facts[prefix] = type(leaf).__name__
         for key, value in (vars(leaf) | own_state(leaf)).items():
-            if not key.startswith("_") and (plain := _plain(value)) is not None:
+            plain = None if key.startswith("_") else _plain(value)
+            if plain is not None:
                 facts[f"{prefix}'s {key}"] = plain
         for key, schedule in schedules(leaf).items():
             facts[f"{prefix}'s schedule for {key}"] = _sample(schedule)

@@ -28,6 +28,7 @@ class Rule:
 
 
 def _stock(optimizer: Optimizer, base: type, *methods: str) -> bool:
+    """Whether the optimizer has these methods from `base`, not overridden."""
     return all(
         getattr(getattr(optimizer, name), "__func__", None) is getattr(base, name)
         for name in methods
@@ -90,7 +91,10 @@ def apply_single(
 
 
 class Rules:
-    """Reads each optimizer's graph: trying it on numbers would miss a branch not taken."""
+    """Finds each parameter's rule from its optimizer's graph, and remembers the graphs it has read.
+
+    Trying the optimizer on numbers would miss a branch not taken.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -139,7 +143,9 @@ def _trace(original: Optimizer, shape: tuple[int, ...], dtype: mx.Dtype) -> Hash
     shared = {k: v for k, v in optimizer.state.items() if isinstance(v, mx.array)}
     like = mx.zeros(shape, dtype)
     first = state_of(optimizer, like)
-    settings, key, alike = repr(vars(optimizer)), random_key(), []
+    settings = repr(vars(optimizer))
+    key = random_key()
+    alike = []
 
     def update(gradient: mx.array, parameter: mx.array, *rest: mx.array) -> list[mx.array]:
         optimizer.state.update(zip(shared, rest))

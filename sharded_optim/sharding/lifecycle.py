@@ -49,7 +49,8 @@ class Sharding:
         storage: Storage,
     ) -> None:
         self.optimizer, self.model, self.cluster, self.options = optimizer, model, cluster, options
-        self.phase, self._storage = Phase.SHARDED, storage
+        self.phase = Phase.SHARDED
+        self._storage = storage
         self.status = Status(plan.scales_loss, cluster.comm.transport)
         self.sync = StepSync(cluster, self.status)
         # The wrapped optimizer's own dict where it has one, so its entries stay where they were.

@@ -81,7 +81,8 @@ def _attention_gradient(operation: Operation, copies: list[Value]) -> Kernel:
     queries, keys, values = operation.inputs[:3]
     rows, heads, tokens, width = queries.shape
     _, groups, key_tokens, _ = keys.shape
-    heads, groups, item = rows * heads, rows * groups, queries.itemsize
+    heads, groups = rows * heads, rows * groups
+    item = queries.itemsize
     block = int(mx.config.get("MLX_SDPA_VJP_BLOCK", _ATTENTION_BLOCK))
     query_block, key_block = min(block, tokens), min(block, key_tokens)
 

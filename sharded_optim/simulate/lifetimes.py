@@ -87,13 +87,15 @@ class Lifetimes:
         for value in operation.inputs:
             self._read(value, operation)
         held = [self._views[value].buffer for value in operation.inputs]
-        dispatches, touched = 0, []
+        dispatches = 0
+        touched = []
         views = self._as_views(operation)
         if views is None:
             kernel = kernel_of(operation, [self._views[v].strides for v in operation.inputs])
             scratch = [self._new(value, operation, is_scratch=True) for value in kernel.scratch]
             views = self._cast_of_broadcast(operation) or self._place(operation, kernel)
-            held, dispatches = held + scratch, kernel.dispatches
+            held += scratch
+            dispatches = kernel.dispatches
             touched = [(b, math.prod(b.shape)) for b in scratch]
             touched += [_extent(value, self._views[value]) for value in operation.inputs]
             touched += map(_extent, operation.outputs, views)

@@ -20,7 +20,10 @@ _SCATTERS = ("Scatter", "SliceUpdate")
 
 
 class Loops:
-    """Changes the parts of `blocks` for good. Each kind is judged at its first call."""
+    """Changes the parts of `blocks` for good. Each kind is judged at its first call.
+
+    `settle` follows that first forward pass, and `unfold` the playing of the step's graph.
+    """
 
     def __init__(self, blocks: list[Module]) -> None:
         self._loops: dict[type, bool] = {}
@@ -53,12 +56,13 @@ class Loops:
             # Any other array, such as a mask, would have the row's length too.
             alone = not any(isinstance(v, mx.array) for v in flatten([list(args), kwargs]).values())
             if not (alone and isinstance(x, mx.array) and x.ndim == 3 and x.shape[1] > 2 * _SHORT):
-                return run(x) if x is not None else base.__call__(part, *args, **kwargs)
+                if x is None:
+                    return base.__call__(part, *args, **kwargs)
+                return run(x)
             rows, tokens, width = x.shape
             if base not in self._loops:
-                short, long = (
-                    _nodes(run(mx.zeros((1, n * _SHORT, width), x.dtype))) for n in (1, 2)
-                )
+                short = _nodes(run(mx.zeros((1, _SHORT, width), x.dtype)))
+                long = _nodes(run(mx.zeros((1, 2 * _SHORT, width), x.dtype)))
                 self._loops[base] = long - short >= 2 * _SHORT
             if not self._loops[base]:
                 return run(x)

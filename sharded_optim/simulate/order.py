@@ -14,17 +14,24 @@ def evaluation_order(
 
     It leaves out what is in `evaluated`, and adds the rest to that set.
     """
-    root, width, skip = Operation("", list(outputs)), walk_width(), evaluated or set()
+    root = Operation("", list(outputs))
+    width = walk_width()
+    skip = evaluated or set()
+    # For each operation, how many of its users the walk has yet to reach.
     waiting = Counter(v.producer for op in ancestors(root, skip) for v in op.inputs if v.producer)
-    tape, done = [root], 0
+    tape = [root]
+    done = 0
+    # Operations whose inputs, from that index on, were put off because the walk was too wide.
     deferred: list[tuple[Operation, int]] = []
     while done < len(tape) or deferred:
         if done < len(tape):
-            operation, start, done = tape[done], 0, done + 1
+            operation, start = tape[done], 0
+            done += 1
         else:
             operation, start = deferred.pop()
         for index in range(start, len(operation.inputs)):
-            if (producer := operation.inputs[index].producer) is None or producer in skip:
+            producer = operation.inputs[index].producer
+            if producer is None or producer in skip:
                 continue
             if len(tape) - done >= width:
                 deferred.append((operation, index))
@@ -32,9 +39,11 @@ def evaluation_order(
             waiting[producer] -= 1
             if not waiting[producer]:
                 tape.append(producer)
+    order = tape[1:]
+    order.reverse()
     if evaluated is not None:
-        evaluated.update(tape[1:])
-    return tape[:0:-1]
+        evaluated.update(order)
+    return order
 
 
 def ancestors(operation: Operation, skip: Container[Operation] = ()) -> set[Operation]:

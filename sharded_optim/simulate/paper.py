@@ -21,11 +21,15 @@ def _as_read(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
 
 
 class PaperCluster(Cluster):
+    """Its meetings agree on collectives, which are then never run."""
+
     def drain(self) -> None:
         self.agreed = None
 
 
 class _Frozen(Frozen):
+    """Has no files."""
+
     def __init__(self, origin: mx.array) -> None:
         self._origin = origin
 
@@ -44,8 +48,11 @@ class _Frozen(Frozen):
 
 
 class _Spill(Spill):
+    """Adds each round to `rounds` as it ends, and never starts one."""
+
     def __init__(self, rounds: list[list[mx.array]]) -> None:
-        self._noted, self._arrays = rounds, list[mx.array]()
+        self._noted = rounds
+        self._arrays: list[mx.array] = []
         self._stream = mx.default_stream(mx.Device(mx.cpu))
 
     def put(self, array: mx.array) -> Stored:
@@ -61,14 +68,14 @@ class _Spill(Spill):
     def finish(self) -> None: ...
 
     def get_to_send(self, handle: Any) -> mx.array:
-        return (
-            _as_read(handle.shape, handle.dtype)
-            if isinstance(handle, Stored)
-            else super().get_to_send(handle)
-        )
+        if isinstance(handle, Stored):
+            return _as_read(handle.shape, handle.dtype)
+        return super().get_to_send(handle)
 
 
 class PaperDisk(Disk):
+    """Builds the same graphs as a real disk, and collects the rounds for the planner to play."""
+
     def __init__(self) -> None:
         # What each round would have evaluated, and then written and freed.
         self.rounds: list[list[mx.array]] = []

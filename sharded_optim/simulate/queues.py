@@ -98,7 +98,8 @@ class Queues(Generic[Held]):
         while not batch.done and batch.lane.closed:
             first = batch.lane.closed.popleft()
             first.done = True
-            self._unfinished -= first.counted
+            if first.counted:
+                self._unfinished -= 1
             for source in first.needs:
                 self.finish(source)
             first.needs.clear()
@@ -123,10 +124,13 @@ class Queues(Generic[Held]):
                 self._close(lane, counted=False)
 
     def _close(self, lane: _Lane[Held], counted: bool) -> None:
-        batch, lane.open = lane.open, Batch(lane)
-        batch.counted, batch.number = counted, next(self._numbers)
+        batch = lane.open
+        lane.open = Batch(lane)
+        batch.counted = counted
+        batch.number = next(self._numbers)
         lane.closed.append(batch)
-        self._unfinished += counted
+        if counted:
+            self._unfinished += 1
         if lane.on_gpu:
             lane.dispatches = lane.elements = 0
             lane.bound.clear()

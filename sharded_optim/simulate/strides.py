@@ -11,31 +11,47 @@ def dense(shape: tuple[int, ...]) -> Strides:
 
 def reshaped(old: tuple[int, ...], strides: Strides, new: tuple[int, ...]) -> Strides | None:
     """The strides of a reshape, or None if it must copy."""
-    runs: list[list[int]] = []
+    # Axes that follow each other in memory are one run, which may be cut anew.
+    sizes: list[int] = []
+    steps: list[int] = []
     for size, stride in zip(old, strides):
-        if size > 1 and runs and runs[-1][1] == size * stride:
-            runs[-1] = [runs[-1][0] * size, stride]
-        elif size > 1:
-            runs.append([size, stride])
-    if 0 in new or not runs:
+        if size <= 1:
+            continue
+        if steps and steps[-1] == size * stride:
+            sizes[-1] *= size
+            steps[-1] = stride
+        else:
+            sizes.append(size)
+            steps.append(stride)
+    if 0 in new or not sizes:
         return dense(new)
     result = []
+    run = 0
     for size in new:
-        if size > 1 and runs[0][0] == 1:
-            runs.pop(0)
-        if runs[0][0] % size:
+        if size > 1 and sizes[run] == 1:
+            run += 1
+        if sizes[run] % size:
             return None
-        runs[0][0] //= size
-        result.append(runs[0][0] * runs[0][1])
+        sizes[run] //= size
+        result.append(sizes[run] * steps[run])
     return tuple(result)
 
 
 def transposed(old: tuple[int, ...], strides: Strides, new: tuple[int, ...]) -> Strides:
     """The graph does not give the axes. Where shapes leave a choice, take the last two."""
-    if new == (*old[:-2], *old[:-3:-1]):
-        return (*strides[:-2], *strides[:-3:-1])
-    axes = list(zip(old, strides))
-    return tuple(axes.pop([size for size, _ in axes].index(wanted))[1] for wanted in new)
+    if new == _last_two_swapped(old):
+        return _last_two_swapped(strides)
+    sizes, unused = list(old), list(strides)
+    result = []
+    for wanted in new:
+        axis = sizes.index(wanted)
+        del sizes[axis]
+        result.append(unused.pop(axis))
+    return tuple(result)
+
+
+def _last_two_swapped(values: tuple[int, ...]) -> tuple[int, ...]:
+    return (*values[:-2], *reversed(values[-2:]))
 
 
 def broadcast(old: tuple[int, ...], strides: Strides, new: tuple[int, ...]) -> Strides:

@@ -25,10 +25,9 @@ def guard(refuse: Callable[[], None], has_values: bool) -> Callable[[mx.array], 
         refuse()
         return mx.array(math.nan)
 
-    methods = dict.fromkeys(_IN_PLACE, in_place) | dict.fromkeys(
-        () if has_values else _ARITHMETIC, arithmetic
-    )
-    kind = type(
-        "array", (mx.array,), {"__slots__": ()} | {f"__{k}__": v for k, v in methods.items()}
-    )
+    methods: dict[str, Any] = {"__slots__": ()}
+    methods |= {f"__{name}__": in_place for name in _IN_PLACE}
+    if not has_values:
+        methods |= {f"__{name}__": arithmetic for name in _ARITHMETIC}
+    kind = type("array", (mx.array,), methods)
     return partial(as_subclass, kind)

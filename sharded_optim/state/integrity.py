@@ -77,7 +77,8 @@ class _Holder:
     """A handler that holds back the first Ctrl-C, and lets a second one through."""
 
     def __init__(self, usual: Callable[[int, FrameType | None], Any], what: str) -> None:
-        self.usual, self._what, self.held = usual, what, False
+        self.usual, self._what = usual, what
+        self.held = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.held:

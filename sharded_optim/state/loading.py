@@ -23,9 +23,11 @@ def absorb(store: Store, load: bool = True) -> None:
     for buckets in track("load", store.plan.units.values()):
         # A resident weight may be computed, lazily, from one that is about to be released.
         for bucket in sorted(buckets, key=lambda bucket: bucket.proxied):
-            differing += _adopt_rank_zero(store, bucket) if load else []
+            if load:
+                differing += _adopt_rank_zero(store, bucket)
             for codes in _shard(store, bucket):
-                mx.eval(codes if load else [])
+                if load:
+                    mx.eval(codes)
         mx.clear_cache()
     store.storage.finish_writes()
     store.whole = False
@@ -50,6 +52,7 @@ def restore(store: Store, for_good: bool) -> None:
 
 
 def _adopt_rank_zero(store: Store, bucket: Bucket) -> list[str]:
+    """Give all ranks rank 0's values of the bucket. Returns the names of those that differed."""
     with store.cluster.together("loading the weights"):
         finish_loads(list(bucket.weights().values()))
         mx.eval(list(bucket.weights().values()))

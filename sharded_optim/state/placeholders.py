@@ -27,8 +27,10 @@ _FAINT = 2.0**-20
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 _TOLERANCE = 1e-4
 _HEAD = 5
-# The most rows of a vector's placeholder, and of a matrix's: more than any vocabulary.
-_MOST_ROWS = (2**14, 2**20)
+_MOST_VECTOR_ROWS = 2**14
+_MOST_MATRIX_ROWS = 2**20  # More than any vocabulary.
+# A row of `NormCode.state["sent"]` has entries 0-4, then the largest norm so far, then the norm.
+_VECTOR_X, _VECTOR_Y, _PEAK, _NORM = 0, 1, _HEAD, _HEAD + 1
 # Ranks report norms this far apart, so that clipping on each before averaging shows.
 RANK_SPREAD = 1e-3
 
@@ -36,10 +38,16 @@ RANK_SPREAD = 1e-3
 def placeholder_shape(param: Tensor, ranks: int) -> tuple[int, ...]:
     """Never the parameter's own, but with its `ndim`, and with its rows if it has a gradient."""
     rows, *rest = param.shape or (1,)
-    shape = [min(rows, _MOST_ROWS[bool(rest)]), *(min(size, 2) for size in rest)]
-    shape = [max(1, size * getattr(param, "trainable", True)) for size in shape]
-    shape[-1] = max(shape[-1], -(-(_HEAD + ranks + 1) // math.prod(shape[:-1])))
-    shape[-1] += tuple(shape) == param.shape
+    if getattr(param, "trainable", True):
+        most_rows = _MOST_MATRIX_ROWS if rest else _MOST_VECTOR_ROWS
+        shape = [min(rows, most_rows), *(min(size, 2) for size in rest)]
+        shape = [max(1, size) for size in shape]
+    else:
+        shape = [1] * (1 + len(rest))
+    # The last axis makes room for all the entries.
+    shape[-1] = max(shape[-1], math.ceil((_HEAD + ranks + 1) / math.prod(shape[:-1])))
+    if tuple(shape) == param.shape:
+        shape[-1] += 1
     return tuple(shape)
 
 
@@ -59,7 +67,11 @@ def renew_placeholders(params: Sequence[Param], changing: mx.array) -> None:
 
 
 class NormCode:
-    """Encodes the true norms as placeholder gradients, and decodes what the trainer did to them."""
+    """Encodes the true norms as placeholder gradients, and decodes what the trainer did to them.
+
+    Each backward pass ends in `encode`, which leaves it `pending`. The update then calls `decode`,
+    and `clear`.
+    """
 
     def __init__(self, rank: int, ranks: int, shapes: Sequence[tuple[int, ...]] = ()) -> None:
         self.rank, self.ranks, self._shapes = rank, ranks, shapes
@@ -77,7 +89,7 @@ class NormCode:
     def norms(self) -> mx.array:
         """Of the gradients accumulated so far."""
         sent: mx.array = self.state["sent"]
-        return sent[:, -1]
+        return sent[:, _NORM]
 
     def clear(self) -> None:
         self.state.update(sent=mx.array([]))
@@ -86,64 +98,74 @@ class NormCode:
         """A row per placeholder, from the norms of the sum so far and of this pass alone."""
         state = self.state
         state["passes"] = (state["passes"] + 1) % 4096
-        angle, zeros = state["passes"] * _GOLDEN_ANGLE + mx.arange(norms.size), mx.zeros_like(norms)
+        angle = state["passes"] * _GOLDEN_ANGLE + mx.arange(norms.size)
+        zeros = mx.zeros_like(norms)
         check = [norms * (_FAINT * turn(angle)) for turn in (mx.cos, mx.sin)]
         if not self.pending:
             state["sent"] = mx.stack([norms, zeros, *check, zeros, norms, norms], axis=1)
             return self._widen(state["sent"], averaged=False)
         before = state["sent"]
         own = mx.abs(norms - self.norms) if own is None else own
-        peak = mx.maximum(before[:, _HEAD], mx.maximum(norms, own))
-        vector = _third_side(before[:, 0], before[:, 1], self.norms, own, norms)
+        peak = mx.maximum(before[:, _PEAK], mx.maximum(norms, own))
+        vector = _third_side(before[:, _VECTOR_X], before[:, _VECTOR_Y], self.norms, own, norms)
         state["sent"] = mx.stack([*vector, *check, zeros, peak, norms], axis=1)
         return self._widen(state["sent"] - before, averaged=False)
 
     def decode(self, rows: mx.array) -> tuple[mx.array, mx.array]:
         """The factor that the trainer applied to each row, and whether it did anything else."""
         sent = self.state["sent"]
-        peak = sent[:, _HEAD]
-        units = mx.array([1.0, 1.0] + [_FAINT] * (_HEAD - 1 + self.ranks))
-        factors, fits = [], []
-        for averaged in (True, False):
+        peak = sent[:, _PEAK]
+        scales = mx.array([1.0, 1.0] + [_FAINT] * (_HEAD - 1 + self.ranks))
+
+        def best_fit(averaged: bool) -> tuple[mx.array, mx.array]:
             expected = self._widen(sent, averaged)
-            sums = [table[:, _HEAD:].sum(axis=1) for table in (rows, expected)]
-            factor = mx.where(peak == 0, 1.0, sums[0] / sums[1])
-            error = mx.abs(rows - factor[:, None] * expected) / units
+            ratio = rows[:, _HEAD:].sum(axis=1) / expected[:, _HEAD:].sum(axis=1)
+            factor = mx.where(peak == 0, 1.0, ratio)
+            error = mx.abs(rows - factor[:, None] * expected) / scales
             allowed = _TOLERANCE * mx.abs(factor) * peak + 1e-30
-            factors.append(factor)
-            fits.append(mx.all(error <= allowed[:, None]))
-        return mx.where(fits[0], factors[0], factors[1]), ~(fits[0] | fits[1])
+            return factor, mx.all(error <= allowed[:, None])
+
+        # The trainer may or may not have averaged them over the ranks.
+        if_averaged, fits_averaged = best_fit(averaged=True)
+        if_not, fits_unaveraged = best_fit(averaged=False)
+        return mx.where(fits_averaged, if_averaged, if_not), ~(fits_averaged | fits_unaveraged)
 
     def spread(self, rows: mx.array) -> list[mx.array]:
         """Each row in its placeholder's shape, with its last entry repeated."""
-        parts = split_flat(rows.reshape(-1)[self._places()[1]], self._sizes)
+        _, in_rows = self._indices()
+        parts = split_flat(rows.reshape(-1)[in_rows], self._sizes)
         return [part.reshape(shape) for part, shape in zip(parts, self._shapes)]
 
     def collect(self, gradients: Sequence[mx.array]) -> tuple[mx.array, mx.array]:
         """The rows again, and whether any repeat of a last entry differs from it."""
-        flat, (heads, sources) = flat_of(gradients).astype(mx.float32), self._places()
+        flat = flat_of(gradients).astype(mx.float32)
+        heads, in_rows = self._indices()
         rows = flat[heads]
-        expected = rows.reshape(-1)[sources]
+        expected = rows.reshape(-1)[in_rows]
         return rows, ~mx.all(mx.abs(flat - expected) <= _TOLERANCE * mx.abs(expected) + 1e-36)
 
     def differs(self, arrays: Sequence[mx.array], values: mx.array) -> mx.array:
         """Whether any entry of a placeholder-shaped array is not its own one of `values`."""
-        return mx.any(flat_of(arrays) != values[self._places()[1] // (_HEAD + self.ranks + 1)])
+        _, in_rows = self._indices()
+        row_of_entry = in_rows // (_HEAD + self.ranks + 1)
+        return mx.any(flat_of(arrays) != values[row_of_entry])
 
-    def _places(self) -> tuple[mx.array, mx.array]:
-        """In all placeholders end to end: where the rows lie, and each entry's place in them."""
+    def _indices(self) -> tuple[mx.array, mx.array]:
+        """In all placeholders end to end: where the rows lie, and each entry's index in them."""
         starts = mx.array([0, *itertools.accumulate(self._sizes[:-1])])
         heads = starts[:, None] + mx.arange(_HEAD + self.ranks + 1)
         return heads, mx.cumsum(mx.zeros(sum(self._sizes), mx.int32).at[heads].add(1)) - 1
 
     def _widen(self, rows: mx.array, averaged: bool) -> mx.array:
+        """From rows of `sent`, the entries that the trainer gets, or would have after averaging."""
         if averaged:
-            gain, marks = 1.0, [gain / self.ranks for gain in self._gains]
+            gain = 1.0
+            marks = [own / self.ranks for own in self._gains]
         else:
             gain = self._gains[self.rank]
-            marks = [gain * (rank == self.rank) for rank in range(self.ranks)]
+            marks = [gain if rank == self.rank else 0.0 for rank in range(self.ranks)]
         gains = mx.array([gain] * _HEAD + [_FAINT * mark for mark in (*marks, gain / 16)])
-        peaks = mx.broadcast_to(rows[:, _HEAD : _HEAD + 1], (rows.shape[0], self.ranks + 1))
+        peaks = mx.broadcast_to(rows[:, _PEAK : _PEAK + 1], (rows.shape[0], self.ranks + 1))
         return mx.concatenate([rows[:, :_HEAD], peaks], axis=1) * gains
 
 

@@ -101,7 +101,8 @@ class InModel(Source):
 class InShards(Source):
     """Gathered from the ranks' shards of the masters, for each use."""
 
-    moves = uses_link = True
+    moves = True
+    uses_link = True
 
     def start(self, sync: StepSync) -> list[mx.array]:
         comm, bucket = self.store.comm, self.bucket
@@ -112,7 +113,8 @@ class InShards(Source):
         return self.bucket.layout.unpack(arrived)
 
     def fetch(self, params: Sequence[Tensor]) -> Wholes:
-        store, bucket, flats = self.store, self.bucket, []
+        store, bucket = self.store, self.bucket
+        flats = []
         for shard in store.shards(bucket, MASTER):
             store.cluster.meet("gathering the weights")
             flats.append(store.comm.gather(shard, bucket.label, bucket.dtype))

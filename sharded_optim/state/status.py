@@ -49,6 +49,11 @@ _MESSAGES = {
 
 
 class Status:
+    """Counters and verdicts, held as arrays in `state` so that a compiled step can change them.
+
+    A step may `flag` a fault. No update is then applied until `check`, in Python, has raised it.
+    """
+
     def __init__(self, scales_loss: bool, transport: Transport) -> None:
         self.integrity = Integrity()
         self._transport = transport
@@ -64,7 +69,9 @@ class Status:
             # The share of this rank's micro-batches that count in the next update.
             "counted": mx.array(1.0),
         }
-        self.reported, self._told_identical = 0, False
+        # How many skipped updates the user has been told of.
+        self.reported = 0
+        self._told_identical = False
         # What this rank knows of the cause of a fault, beyond its kind.
         self.details: dict[Fault, str] = {}
         self.scale_loss(scales_loss)
@@ -80,18 +87,20 @@ class Status:
 
     def flag(self, fault: Fault, found: mx.array) -> None:
         """Stop all updates until `check` has raised."""
-        self.state["fault"] = mx.maximum(self.state["fault"], found * mx.array(int(fault)))
+        code = mx.where(found, int(fault), int(Fault.NONE))
+        self.state["fault"] = mx.maximum(self.state["fault"], code)
 
     def record(self, norm: mx.array, counts: mx.array) -> mx.array:
         """Note an update with this gradient norm, and say whether it is to be applied."""
         state = self.state
-        sound, finite = mx.equal(state["fault"], 0), mx.isfinite(norm)
+        sound = mx.equal(state["fault"], int(Fault.NONE))
+        finite = mx.isfinite(norm)
         skipped = sound & ~finite
         state["grad_norm"] = norm
         state["skipped"] = state["skipped"] + skipped
-        state["skipped_in_a_row"] = (state["skipped_in_a_row"] + 1) * skipped
+        state["skipped_in_a_row"] = mx.where(skipped, state["skipped_in_a_row"] + 1, 0)
         if self.scales_loss:
-            good = (state["good_in_a_row"] + 1) * ~skipped
+            good = mx.where(skipped, 0, state["good_in_a_row"] + 1)
             change = mx.where(skipped, 0.5, mx.where(good == _UPDATES_PER_DOUBLING, 2.0, 1.0))
             state["loss_scale"] = mx.minimum(self.scale * change, _LARGEST_SCALE)
             state["good_in_a_row"] = good % _UPDATES_PER_DOUBLING
@@ -119,11 +128,13 @@ class Status:
             )
 
     def _report_skips(self, seen: dict[str, Any]) -> None:
-        if (skipped := seen["skipped"].item()) <= self.reported:
+        skipped = seen["skipped"].item()
+        if skipped <= self.reported:
             return
         self.reported = skipped
         causes = "Look for a batch with no target tokens, a learning rate too high, or overflow."
-        if (run := seen["skipped_in_a_row"].item()) >= MAX_SKIPS_IN_A_ROW:
+        run = seen["skipped_in_a_row"].item()
+        if run >= MAX_SKIPS_IN_A_ROW:
             raise RuntimeError(
                 f"The gradients were not finite in {run} updates in a row, so training stops. "
                 f"The weights are as the last good update left them. {causes}"

@@ -86,7 +86,8 @@ class Store:
     def weights(self, bucket: Bucket, after: mx.array | None = None) -> list[mx.array]:
         """The masters in the compute dtype, to send. Any work that this takes waits for `after`."""
         encoding, dtype = bucket.encoding(MASTER), bucket.compute_dtype
-        backing, shards = self._backings[bucket], []
+        backing = self._backings[bucket]
+        shards = []
         with backing.preparing_to_send():
             for handles in self._codes[bucket, MASTER]:
                 codes = encoding.needed(list(map(backing.get_to_send, handles)), dtype)
@@ -141,7 +142,8 @@ class Store:
         self, bucket: Bucket, kind: Kind, tensor: Tensor, whole: mx.array
     ) -> list[Any]:
         """Replace this rank's part of one tensor."""
-        layout, stored = self.layout(bucket, kind), []
+        layout = self.layout(bucket, kind)
+        stored = []
         for index, _ in layout.places[tensor]:
             shard = copy.copy(self.read(bucket, kind, index))
             for segment in layout.pieces[index].held_by(self.comm.rank):

@@ -85,9 +85,10 @@ class StepSync:
             self._meet(activity, schedule)
             return
         (tally,) = self._tally[0]
-        kept = _Tally(announcements=1, schedule=31, refusal=0)
-        added = _Tally(announcements=1, schedule=schedule, refusal=self._refused)
-        tally = tally * mx.array(list(kept), mx.uint32) + mx.array(list(added), mx.uint32)
+        # Each field is multiplied and then added to: a count, a rolling hash, and the last value.
+        times = _Tally(announcements=1, schedule=31, refusal=0)
+        plus = _Tally(announcements=1, schedule=schedule, refusal=self._refused)
+        tally = tally * mx.array(list(times), mx.uint32) + mx.array(list(plus), mx.uint32)
         self._tally[0] = self._tuple([tally])
 
     def refuse(self, error: Exception) -> None:
@@ -161,7 +162,8 @@ class StepSync:
                 raise
 
     def _arrays_replaced(self, compiling: bool) -> None:
-        self.compiling, self._refused = compiling, 0
+        self.compiling = compiling
+        self._refused = 0
         self.chain.restart(self._link[0])
         for listener in self._listening():
             listener.arrays_replaced()

@@ -46,4 +46,5 @@ class Witness(StepListener):
         if identity(now) == identity(self.state["after"]):
             return False
         # By its buffer, since the gradient's transform has wrapped the weight in other nodes.
-        return same_buffer(*(a.reshape(-1).view(mx.uint8) for a in (now, self.state["before"])))
+        before = self.state["before"]
+        return same_buffer(now.reshape(-1).view(mx.uint8), before.reshape(-1).view(mx.uint8))

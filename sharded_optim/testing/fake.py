@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -20,10 +20,16 @@ from . import threads
 from .double import Double, answering, check_ranks
 
 T = TypeVar("T")
-Message = tuple[Tensor, np.ndarray]
 
 _REDUCTIONS = {"all_max": mx.maximum, "all_min": mx.minimum}
 _NOT_IN_NCCL = (mx.bool_, mx.int16, mx.uint16, mx.complex64)
+
+
+class _Message(NamedTuple):
+    """An array's bytes, which unlike the array may pass between threads."""
+
+    tensor: Tensor  # It has the name of the operation.
+    raw: np.ndarray
 
 
 class _Abandoned(BaseException):
@@ -34,10 +40,13 @@ class _Turns:
     """One rank runs at a time, so a wait that can never end is seen at once."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.running = size, 0
+        self.size = size
+        self.running = 0
         self.failure: BaseException | None = None
-        self.rounds: dict[int, dict[int, Message]] = defaultdict(dict)
-        self.mail: dict[tuple[int, int], deque[Message]] = defaultdict(deque)
+        # By a collective's number, what each rank has brought to it.
+        self.rounds: dict[int, dict[int, _Message]] = defaultdict(dict)
+        # By sender and receiver.
+        self.mail: dict[tuple[int, int], deque[_Message]] = defaultdict(deque)
         self._waits: dict[int, tuple[str, Callable[[], bool]]] = {
             rank: ("its start", lambda: True) for rank in range(size)
         }
@@ -76,30 +85,34 @@ class _Turns:
         self.failure = self.failure or error
 
 
-def _pack(name: str, x: mx.array) -> Message:
-    return Tensor(name, tuple(x.shape), x.dtype), raw_bytes(x).copy()
+def _pack(name: str, x: mx.array) -> _Message:
+    return _Message(Tensor(name, tuple(x.shape), x.dtype), raw_bytes(x).copy())
 
 
-def _unpack(message: Message) -> mx.array:
+def _unpack(message: _Message) -> mx.array:
     tensor, raw = message
     flat = mx.array(raw).view(tensor.dtype) if raw.size else mx.zeros(0, tensor.dtype)
     return flat.reshape(tensor.shape)
 
 
 class _FakeGroup(Double):
+    """One rank's end. It counts its collectives, and each waits for the others' of that number."""
+
     def __init__(self, rank: int, turns: _Turns, backend: Backend) -> None:
         super().__init__(rank, turns.size, backend)
-        self._turns, self._round = turns, 0
+        self._turns = turns
+        self._round = 0
 
     def collective(self, name: str, x: mx.array) -> mx.array:
         self._support(name, x.dtype, name != "sum_scatter" or self.backend.sum_scatter)
         turns, rank, size = self._turns, self.rank(), self.size()
         posted = turns.rounds[self._round]
-        posted[rank] = mine = _pack(name, x)
-        turns.wait(rank, f"{name} of {mine[0]}", lambda: len(posted) == size)
+        mine = _pack(name, x)
+        posted[rank] = mine
+        turns.wait(rank, f"{name} of {mine.tensor}", lambda: len(posted) == size)
         turns.rounds.pop(self._round, None)
         self._round += 1
-        calls = [f"{posted[r][0].name} of {posted[r][0]}" for r in range(size)]
+        calls = [f"{posted[r].tensor.name} of {posted[r].tensor}" for r in range(size)]
         for other, call in enumerate(calls):
             if call != calls[0]:
                 raise ClusterError(
@@ -122,10 +135,11 @@ class _FakeGroup(Double):
         self._support_peer("recv", dtype, src)
         box = self._turns.mail[src, self.rank()]
         self._turns.wait(self.rank(), f"a message from rank {src}", lambda: bool(box))
-        message, wanted = box.popleft(), Tensor("recv", shape, dtype)
-        if str(message[0]) != str(wanted):
+        message = box.popleft()
+        wanted = Tensor("recv", shape, dtype)
+        if str(message.tensor) != str(wanted):
             raise ClusterError(
-                f"Rank {src} sent {message[0]}; rank {self.rank()} expects {wanted}."
+                f"Rank {src} sent {message.tensor}; rank {self.rank()} expects {wanted}."
             )
         return _unpack(message)
 
@@ -163,7 +177,9 @@ def run_ranks(
     check_ranks(n)
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
-    turns, key, numpy_state = _Turns(n), random_words(), np.random.get_state()
+    turns = _Turns(n)
+    key = random_words()
+    numpy_state = np.random.get_state()
     groups = [_FakeGroup(rank, turns, BACKENDS[backend]) for rank in range(n)]
     results: list[Any] = [None] * n
 

@@ -13,6 +13,8 @@ _idle: list["_Worker"] = []
 
 
 class _Worker(threading.Thread):
+    """Runs one job at a time, and is in `_idle` between them. A job of None ends it."""
+
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self.jobs: queue.SimpleQueue[tuple[Callable[[], None], threading.Event] | None]
@@ -34,7 +36,8 @@ class _Worker(threading.Thread):
 def start(job: Callable[[], None]) -> threading.Event:
     """Run `job`, which must not raise, on a thread of its own. The event is set afterwards."""
     done = threading.Event()
-    (_idle.pop() if _idle else _Worker()).jobs.put((job, done))
+    worker = _idle.pop() if _idle else _Worker()
+    worker.jobs.put((job, done))
     return done
 
 

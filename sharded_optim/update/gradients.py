@@ -8,7 +8,7 @@ from ..compat.fanout import all_after, unstack
 from ..compat.scheduling import depends
 from ..gather.backward import squared_norm
 from ..layout.pieces import Tensor
-from ..layout.units import flatten
+from ..layout.units import Param, flatten
 from ..plan.buckets import GRADIENT, Bucket
 from ..state.integrity import Harm
 from ..state.placeholders import RANK_SPREAD, NormCode, renew_placeholders
@@ -21,7 +21,33 @@ from .settings import Settings
 from .treatment import Treatment
 
 
+def _check_gradients(flat: dict[str, Any], params: dict[str, Param]) -> None:
+    """Both are by name."""
+    if odd := flat.keys() ^ params.keys():
+        name = min(odd)
+        raise ValueError(
+            f"The gradients {'lack' if name in params else 'include'} {name}, unlike the "
+            "parameters that were trainable when the optimizer was wrapped. Pass them all, "
+            "as nn.value_and_grad returns them, and freeze parameters before you wrap. For two "
+            "optimizers, wrap one mlx.optimizers.MultiOptimizer."
+        )
+    for name, param in params.items():
+        shape = tuple(param.read().shape)
+        if tuple(flat[name].shape) != shape:
+            raise ValueError(
+                f"The gradient of {name} has shape {flat[name].shape}, not {shape}. Take it "
+                "with nn.value_and_grad of the wrapped model. Apply a mask or any other whole "
+                "tensor in your optimizer's `apply_single` (docs/recipes.md), or use stage=1."
+            )
+
+
 class Update:
+    """Makes each update in two moves, with a meeting of the ranks in between.
+
+    `accept` checks what the trainer hands over, and remembers how it was treated. A call then
+    applies it, or `discard` drops it.
+    """
+
     def __init__(
         self,
         store: Store,
@@ -34,7 +60,9 @@ class Update:
         self.comm, self.plan, self.status = store.comm, store.plan, sync.status
         self.max_grad_norm = max_grad_norm
         self._resident = [bucket for bucket in self.plan.trainable if not bucket.proxied]
-        self._averaged = self._mistreated = False
+        # What `accept` has found: that the trainer has averaged the gradients, or done worse.
+        self._averaged = False
+        self._mistreated = False
         self._settings = Settings(self.plan)
 
     def __call__(self, gradients: dict[Tensor, mx.array]) -> None:
@@ -50,7 +78,8 @@ class Update:
         factors = factors / (self.comm.size * self.status.scale)
         # The trainer's mean was over all micro-batches, and is made one over those that count.
         clip = 1 / mx.where(counted > 0, counted, 1.0)
-        apply = self.status.record(norm := norm * clip, counted > 0)
+        norm = norm * clip
+        apply = self.status.record(norm, counted > 0)
         if self.max_grad_norm is not None:
             clip = clip * mx.minimum(self.max_grad_norm / (norm + 1e-6), 1.0)
         true = {
@@ -84,22 +113,9 @@ class Update:
     def accept(self, tree: Any) -> dict[Tensor, mx.array]:
         """Check the trainer's gradients, without evaluating them or changing any state."""
         self._settings.check()
-        flat, names = flatten(tree), dict(self.plan.names())
-        for name in flat.keys() ^ names.keys():
-            raise ValueError(
-                f"The gradients {'lack' if name in names else 'include'} {name}, unlike the "
-                "parameters that were trainable when the optimizer was wrapped. Pass them all, "
-                "as nn.value_and_grad returns them, and freeze parameters before you wrap. For two "
-                "optimizers, wrap one mlx.optimizers.MultiOptimizer."
-            )
-        for name, param in names.items():
-            shape = tuple(param.read().shape)
-            if tuple(flat[name].shape) != shape:
-                raise ValueError(
-                    f"The gradient of {name} has shape {flat[name].shape}, not {shape}. Take it "
-                    "with nn.value_and_grad of the wrapped model. Apply a mask or any other whole "
-                    "tensor in your optimizer's `apply_single` (docs/recipes.md), or use stage=1."
-                )
+        flat = flatten(tree)
+        names = dict(self.plan.names())
+        _check_gradients(flat, names)
         if self.plan.placeholders and not self.code.pending:
             raise RuntimeError(
                 "No backward pass has reached the sharded weights since the last update. Take "
@@ -130,8 +146,10 @@ class Update:
             self.comm.chain.tail,
             mixed=bool(self._resident),
         )
-        self._mistreated, cause = bool(treatment.objection), treatment.objection
-        self.status.details[Fault.TREATMENT] = cause and f"The loop's update depends on {cause}. "
+        cause = treatment.objection
+        self._mistreated = bool(cause)
+        detail = f"The loop's update depends on {cause}. " if cause else ""
+        self.status.details[Fault.TREATMENT] = detail
         if treatment.may_crash and cause:
             self.discard()
             raise self.status.error(Fault.TREATMENT)
@@ -140,18 +158,22 @@ class Update:
         self, gradients: dict[Tensor, mx.array]
     ) -> tuple[dict[Bucket, Shards], list[mx.array]]:
         """Shards of the mean of the real gradients, and values that must match on all ranks."""
-        comm, shards, samples = self.comm, {}, []
+        comm = self.comm
+        shards = {}
+        samples = []
         for bucket in self._resident:
             if self._averaged or comm.size == 1:
                 wholes = [gradients[param] for param in bucket.params]
                 widest = max((whole.dtype for whole in wholes), key=lambda dtype: dtype.size)
                 shards[bucket] = bucket.layout.pack(gradients, widest, comm.rank)
                 # A minimum and a maximum are exact on any machine, and see sparse gradients too.
-                samples += [f(w)[None] for w in wholes if w.size for f in (mx.min, mx.max)]
+                for whole in wholes:
+                    if whole.size and self._averaged:
+                        samples += [mx.min(whole)[None], mx.max(whole)[None]]
             else:
                 flats = bucket.layout.pack(gradients, bucket.reduce_dtype)
                 shards[bucket] = [comm.reduce_scatter(f, bucket.label) / comm.size for f in flats]
-        return shards, samples if self._averaged else []
+        return shards, samples
 
     def _agree(
         self, gradients: dict[Tensor, mx.array], shards: dict[Bucket, Shards], samples: Shards
@@ -161,7 +183,8 @@ class Update:
         factors, norms, mistreated = mx.zeros(0), mx.zeros(0), mx.array(False)
         if count:
             rows, edited = self.code.collect([gradients[p] for p in self.plan.placeholders])
-            norms, (factors, mistreated) = self.code.norms, self.code.decode(rows)
+            norms = self.code.norms
+            factors, mistreated = self.code.decode(rows)
             mistreated = mistreated | edited | self._mistreated
         squares = [mx.array(0.0), *(squared_norm(s) for held in shards.values() for s in held)]
         reports = Report(
@@ -173,7 +196,8 @@ class Update:
             samples=mx.concatenate([mx.zeros(0), *(s.astype(mx.float32) for s in samples)]),
         ).exchange(self.comm)
 
-        resident, factors = reports.resident_square.sum(), reports.factors.mean(axis=0)
+        resident = reports.resident_square.sum()
+        factors = reports.factors.mean(axis=0)
         if self.comm.size > 1:
             first = reports.fingerprint[0]
             same = mx.all(reports.fingerprint == first) & (first > 0) & mx.isfinite(first)
@@ -196,10 +220,13 @@ class Update:
             return {}
         each: dict[Tensor, mx.array] = dict(zip(self.plan.placeholders, unstack(factors)))
         true: dict[Bucket, Shards] = {}
-        for bucket in (bucket for bucket in self.plan.trainable if bucket.proxied):
+        for bucket in self.plan.trainable:
+            if not bucket.proxied:
+                continue
             true[bucket] = []
             for piece, shard in zip(bucket.layout.pieces, self.store.shards(bucket, GRADIENT)):
-                shard = shard if shard.size else mx.zeros(piece.shard_size(self.comm.rank))
+                if not shard.size:  # No backward pass has reached it.
+                    shard = mx.zeros(piece.shard_size(self.comm.rank))
                 # Without this, `mx.compile` would keep the norm's float32 copy until now.
                 (shard,) = depends([shard], [each[piece.segments[0].tensor]])
                 scaled = piece.scale(shard, each, self.comm.rank)

@@ -12,8 +12,8 @@ from ..compat.scheduling import depends, in_one_kernel
 from ..errors import warn
 from ..layout.encodings import NEAREST, dithers
 from ..layout.pieces import Layout, Tensor
-from ..layout.units import flatten, walk
-from ..plan.buckets import MASTER, Bucket
+from ..layout.units import Location, flatten, walk
+from ..plan.buckets import MASTER, Bucket, Plan
 from ..plan.rules import STATE_KEY, Rule, apply_single, inner_optimizers, state_of
 from ..state.store import Store
 from .pacing import Pacing
@@ -31,6 +31,12 @@ def _choose(apply: mx.array, new: mx.array, old: mx.array) -> mx.array:
 
 
 class Moments:
+    """Runs the wrapped optimizer on what each bucket's rule lets it see.
+
+    The store has no moments until `initialize`. Each `step` then replaces them, and the masters,
+    until `wholes` takes them out for a new plan.
+    """
+
     def __init__(self, optimizer: Optimizer, store: Store) -> None:
         self.store, self.comm = store, store.comm
         self.optimizers = list(inner_optimizers(optimizer))
@@ -39,7 +45,7 @@ class Moments:
             if _rule(bucket).needs == "tree":
                 self._trees.setdefault(_rule(bucket).optimizer, []).append(bucket)
         self.sharded = [optimizer for optimizer in self.optimizers if optimizer not in self._trees]
-        self._owners = self._share_out()
+        self._owners = _share_out(store.plan, self.comm.size)
         self._pacing = Pacing(store.plan)
         self._dithers: Shards = []
 
@@ -48,7 +54,9 @@ class Moments:
         for optimizer in self.sharded:
             optimizer.init({})
         for bucket in self.store.plan.trainable:
-            for arrays in self._initialize(bucket, load) if _rule(bucket).needs != "tree" else ():
+            if _rule(bucket).needs == "tree":
+                continue
+            for arrays in self._initialize(bucket, load):
                 self.comm.chain.evaluate(arrays if load else [])
         for optimizer, buckets in self._trees.items():
             warn(
@@ -65,7 +73,7 @@ class Moments:
         """Update every bucket, using up `gradients`. Where `apply` is false, nothing changes."""
         # Copies, because `+=` changes an array in place.
         before = {
-            optimizer: {name: copy.copy(value) for name, _, _, value in unsharded_state(optimizer)}
+            optimizer: {at.path: copy.copy(at.value) for at in unsharded_state(optimizer)}
             for optimizer in self.optimizers
         }
         for optimizer in self.sharded:
@@ -97,11 +105,12 @@ class Moments:
     def wholes(self) -> Iterator[tuple[str, mx.array]]:
         """All ranks: each master and moment, whole and by name. The store gives them up."""
         for bucket, kinds in self.store.moments.items():
-            for kind in (k for k in (MASTER, *kinds) if self.store.holds(bucket, k)):
+            for kind in (MASTER, *kinds):
+                if not self.store.holds(bucket, kind):
+                    continue
                 self.store.cluster.meet("changing the dtypes")
-                wholes = self._gather(
-                    self.store.layout(bucket, kind), self.store.shards(bucket, kind)
-                )
+                layout = self.store.layout(bucket, kind)
+                wholes = self._gather(layout, self.store.shards(bucket, kind))
                 self.comm.chain.evaluate(list(wholes.values()))
                 self.store.clear(bucket, kind)
                 yield from ((tensor.name, whole) for tensor, whole in wholes.items())
@@ -132,7 +141,9 @@ class Moments:
     def _by_elements(
         self, bucket: Bucket, gradients: Shards, apply: mx.array, compiling: bool
     ) -> None:
-        store, kinds, masters = self.store, list(self.store.moments[bucket]), []
+        store = self.store
+        kinds = list(store.moments[bucket])
+        masters = []  # Only where the store holds none.
         for piece in range(len(gradients)):
             # One piece after another, so that old and new state never coexist in bulk.
             turn = self._pacing.turn(apply)
@@ -141,10 +152,11 @@ class Moments:
             new, state = apply_single(_rule(bucket).optimizer, gradients.pop(0), master, old)
             moments = [_choose(apply, state[key], old[key]) for key in old]
             # Compiled, one kernel makes all of these. Waiting for each would split it up again.
-            master = in_one_kernel(apply, master, moments) if compiling else master
+            if compiling:
+                master = in_one_kernel(apply, master, moments)
             master = _choose(apply, new, master)
             values = zip([MASTER, *kinds], [master, *moments], self._dithers)
-            writes = [value for value in values if store.holds(bucket, value[0])]
+            writes = [(kind, v, dither) for kind, v, dither in values if store.holds(bucket, kind)]
             stored = store.write_together(bucket, piece, writes)
             if not store.holds(bucket, MASTER):
                 masters.append(master)
@@ -155,17 +167,19 @@ class Moments:
 
     def _by_tensor(self, bucket: Bucket, gradients: Shards, apply: mx.array) -> Shards:
         """Each rank updates some of the tensors whole, and a reduce-scatter hands them out."""
-        store, kinds = self.store, list(self.store.moments[bucket])
+        store = self.store
+        kinds = list(store.moments[bucket])
         held = {kind: store.shards(bucket, kind) for kind in (MASTER, *kinds)}
         whole_gradients = self._gather(bucket.layout, gradients)
-        wholes = {
-            t: v for k in held for t, v in self._gather(store.layout(bucket, k), held[k]).items()
-        }
+        wholes: dict[Tensor, mx.array] = {}
+        for kind in held:
+            wholes |= self._gather(store.layout(bucket, kind), held[kind])
         named = {tensor.name: tensor for tensor in wholes}
         results: dict[Tensor, mx.array] = {}
         for param in bucket.params:
             if self._owners[param] == self.comm.rank:
-                own = {k.name: named[n] for k in kinds if (n := f"{param.name}/{k.name}") in named}
+                names = {kind.name: f"{param.name}/{kind.name}" for kind in kinds}
+                own = {key: named[name] for key, name in names.items() if name in named}
                 old = {key: wholes[tensor] for key, tensor in own.items()}
                 results[param], state = apply_single(
                     _rule(bucket).optimizer, whole_gradients[param], wholes[param], old
@@ -197,12 +211,8 @@ class Moments:
         for bucket, old in masters.items():
             wholes: dict[Tensor, mx.array] = {param: new[param.name] for param in bucket.params}
             shards = bucket.layout.pack(wholes, bucket.master_dtype, self.comm.rank)
-            self.store.assign(
-                bucket,
-                MASTER,
-                [_choose(apply, a, b) for a, b in zip(shards, old)],
-                self._dithers[0],
-            )
+            shards = [_choose(apply, shard, before) for shard, before in zip(shards, old)]
+            self.store.assign(bucket, MASTER, shards, self._dithers[0])
 
     def _gather(self, layout: Layout, shards: Shards) -> dict[Tensor, mx.array]:
         return layout.unpack([self.comm.gather(shard, layout.tensors[0].name) for shard in shards])
@@ -211,23 +221,24 @@ class Moments:
         wholes = {t: v for b, s in shards.items() for t, v in self._gather(b.layout, s).items()}
         return tree_unflatten([(p.name, wholes[p]) for p in self.store.plan.params if p in wholes])
 
-    def _share_out(self) -> dict[Tensor, int]:
-        """Who updates each whole tensor: within a bucket, the largest go to the least loaded."""
-        owners: dict[Tensor, int] = {}
-        overall = [0] * self.comm.size
-        for bucket in (b for b in self.store.plan.trainable if _rule(b).needs == "tensor"):
-            loads = [0] * self.comm.size
-            for param in sorted(bucket.params, key=lambda param: -param.size):
-                owners[param] = owner = min(zip(loads, overall, range(len(loads))))[2]
-                loads[owner] += param.size
-                overall[owner] += param.size
-        return owners
+
+def _share_out(plan: Plan, ranks: int) -> dict[Tensor, int]:
+    """Who updates each whole tensor: within a bucket, the largest go to the least loaded."""
+    owners: dict[Tensor, int] = {}
+    overall = [0] * ranks
+    for bucket in plan.trainable:
+        if _rule(bucket).needs != "tensor":
+            continue
+        loads = [0] * ranks
+        for param in sorted(bucket.params, key=lambda param: -param.size):
+            _, _, owner = min(zip(loads, overall, range(ranks)))
+            owners[param] = owner
+            loads[owner] += param.size
+            overall[owner] += param.size
+    return owners
 
 
-def unsharded_state(optimizer: Optimizer) -> list[tuple[str, Any, Any, mx.array]]:
-    """(name, container, key, array) for the state that an optimizer still holds itself."""
-    return [
-        place
-        for place in walk(optimizer.state, into=lambda node: type(node) in (dict, list))
-        if isinstance(place[3], mx.array)
-    ]
+def unsharded_state(optimizer: Optimizer) -> list[Location]:
+    """The arrays that an optimizer still holds itself."""
+    locations = walk(optimizer.state, into=lambda node: type(node) in (dict, list))
+    return [at for at in locations if isinstance(at.value, mx.array)]

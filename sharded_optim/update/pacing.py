@@ -39,4 +39,5 @@ class Pacing:
         self._since_pause += piece.size
 
     def reset(self) -> None:
-        self._previous, self._since_pause = [], 0
+        self._previous = []
+        self._since_pause = 0

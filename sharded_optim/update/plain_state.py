@@ -26,7 +26,7 @@ _HOW = (
 )
 
 
-class _Entry(MutableMapping[str, mx.array], dict[str, mx.array]):  # type: ignore[misc, metaclass]
+class _Branch(MutableMapping[str, mx.array], dict[str, mx.array]):  # type: ignore[misc, metaclass]
     """One parameter's state, where an assignment reaches the shards at once.
 
     Python sees placeholders in it. `mx.compile` and `mx.eval` read the dict itself, which is empty.
@@ -67,32 +67,35 @@ class _Moment(NamedTuple):
 
 
 class PlainState:
-    """The part of one inner optimizer's state that is in the store."""
+    """The part of one inner optimizer's state that is in the store.
+
+    From `show` to `hide`, the optimizer's state has a branch for each parameter, as a plain one's.
+    """
 
     def __init__(self, optimizer: Optimizer, store: Store, sync: StepSync) -> None:
         self.optimizer, self._store, self._sync = optimizer, store, sync
         self._moments: dict[str, _Moment] = {}
-        self._entries: dict[str, _Entry] = {}
+        self._branches: dict[str, _Branch] = {}
         self._names = {name for param in store.plan.params for name in param.names}
         self._roots = {name.partition(".")[0] for name in self._names}
         # The placeholders handed out since the last update. An older one stands for lost values.
         self._shown: dict[str, mx.array] = {}
         self._version = sync.version
         self._guarded = guard(
-            lambda: sync.refuse(ValueError(f"This moment is sharded. {_HOW}")), False
+            lambda: sync.refuse(ValueError(f"This moment is sharded. {_HOW}")), has_values=False
         )
-        for bucket in (b for b in store.plan.trainable if b.rule and b.rule.optimizer is optimizer):
-            params = {param.name: param for param in bucket.params}
-            for kind, layout in store.moments[bucket].items():
-                for tensor in layout.tensors:
-                    param = params[tensor.name.removesuffix(f"/{kind.name}")]
-                    self._moments[f"{param.name}.{kind.name}"] = _Moment(
-                        bucket, kind, tensor, param
-                    )
-                    entry = _Entry(
-                        partial(self._show, param.name), partial(self._assign, param.name)
-                    )
-                    self._entries.setdefault(param.name, entry).names.append(kind.name)
+        for bucket in store.plan.trainable:
+            if bucket.rule and bucket.rule.optimizer is optimizer:
+                self._add(bucket)
+
+    def _add(self, bucket: Bucket) -> None:
+        params = {param.name: param for param in bucket.params}
+        for kind, layout in self._store.moments[bucket].items():
+            for tensor in layout.tensors:
+                name = tensor.name.removesuffix(f"/{kind.name}")
+                self._moments[f"{name}.{kind.name}"] = _Moment(bucket, kind, tensor, params[name])
+                branch = _Branch(partial(self._show, name), partial(self._assign, name))
+                self._branches.setdefault(name, branch).names.append(kind.name)
 
     def read(self, state: dict[str, Any]) -> dict[str, mx.array | None]:
         """Check a plain optimizer's state. Gives each moment that it changes, None to reset it."""
@@ -111,13 +114,14 @@ class PlainState:
         for name, value in changes.items():
             bucket, kind, tensor, param = self._moments[name]
             if value is None:
-                value = state_of(self.optimizer, mx.zeros(param.shape, bucket.master_dtype))[
-                    kind.name
-                ]
+                like = mx.zeros(param.shape, bucket.master_dtype)
+                value = state_of(self.optimizer, like)[kind.name]
+            # Any other shape is that of zeros like the placeholder.
             whole = value if value.shape == tensor.shape else mx.zeros(tensor.shape)
             self._shown.pop(name, None)
             stored = self._store.write_tensor(bucket, kind, tensor, whole)
-            mx.eval(stored if evaluate else [])
+            if evaluate:
+                mx.eval(stored)
 
     def assign(self, state: dict[str, Any], changes: Mapping[str, mx.array | None]) -> None:
         """`optimizer.state = state`, given what `read` returned for it."""
@@ -127,7 +131,7 @@ class PlainState:
 
     def show(self) -> None:
         self.hide()
-        self.optimizer.state.update(tree_unflatten(list(self._entries.items())) or {})
+        self.optimizer.state.update(tree_unflatten(list(self._branches.items())) or {})
 
     def hide(self) -> None:
         for root in self._roots:
@@ -136,35 +140,41 @@ class PlainState:
 
     def follow(self) -> None:
         """Take in the changes of a loop that has replaced whole branches of the state."""
-        leaves = tree_flatten(self.optimizer.state, is_leaf=lambda leaf: isinstance(leaf, _Entry))
+        leaves = tree_flatten(self.optimizer.state, is_leaf=lambda leaf: isinstance(leaf, _Branch))
         found = dict(leaves)
-        if any(found.get(name) is not entry for name, entry in self._entries.items()):
+        if any(found.get(name) is not branch for name, branch in self._branches.items()):
             if tracing():
                 raise ValueError(f"A branch of optimizer.state was replaced. {_HOW}")
             self.assign({}, self.read(self.optimizer.state))
 
     def _show(self, param: str, key: str) -> mx.array:
         if self._version != self._sync.version:
-            self._shown, self._version = {}, self._sync.version
-        if (name := f"{param}.{key}") not in self._shown:
+            self._shown = {}
+            self._version = self._sync.version
+        name = f"{param}.{key}"
+        if name not in self._shown:
             self._shown[name] = self._guarded(new_placeholder(self._moments[name].tensor, 1))
         return self._shown[name]
 
     def _assign(self, param: str, key: str, value: Any) -> None:
+        name = f"{param}.{key}"
         try:
-            if self._changes(name := f"{param}.{key}", value):
+            if self._changes(name, value):
                 self.write({name: value}, evaluate=False)
         except ValueError as error:
             self._sync.refuse(error)
 
     def _changes(self, name: str, value: Any) -> bool:
         """Whether `value` is a new value for the moment, and not its own placeholder."""
-        if (moment := self._moments.get(name)) and value is None:
+        moment = self._moments.get(name)
+        if moment and value is None:
             return True
         if moment and isinstance(value, mx.array):
             if value is self._show(moment.param.name, moment.kind.name):
                 return False
-            whole = value.shape == moment.tensor.shape
-            if value_of(mx.any(mx.isnan(value) if whole else value)) is False:
+            # A whole value may be anything but NaN. One of another shape must be all zeros.
+            is_whole = value.shape == moment.tensor.shape
+            unacceptable = mx.isnan(value) if is_whole else value
+            if value_of(mx.any(unacceptable)) is False:
                 return True
         raise ValueError(f"The optimizer's {name} was given a value that it cannot take. {_HOW}")

@@ -25,7 +25,9 @@ class Report(NamedTuple):
 
     def exchange(self, comm: Collectives) -> "Report":
         flat = mx.concatenate([field.astype(mx.float32).reshape(-1) for field in self])
-        table, start, fields = comm.table(flat, "update"), 0, []
+        table = comm.table(flat, "update")
+        fields = []
+        start = 0
         for field in self:
             fields.append(table[:, start : start + field.size].reshape(comm.size, *field.shape))
             start += field.size

@@ -33,7 +33,7 @@ class Settings:
         self._roots = {name.partition(".")[0] for param in plan.params for name in param.names}
         # Those that get all parameters at once may do anything.
         rules = (bucket.rule for bucket in plan.trainable if bucket.rule)
-        self._watched = list({r.optimizer: None for r in rules if r.needs != "tree"})
+        self._watched = list(dict.fromkeys(r.optimizer for r in rules if r.needs != "tree"))
         self._moments = {bucket: self._first_state(bucket) for bucket in plan.trainable}
         self._remember()
 
@@ -56,9 +56,9 @@ class Settings:
                     f"{name} has changed since it was wrapped: to update {param.name}, it now "
                     f"{_NEEDED[now.needs]}. {_FIX}"
                 )
-        for key in self._first_state(bucket) - self._moments[bucket]:
+        if added := self._first_state(bucket) - self._moments[bucket]:
             raise ValueError(
-                f"{name} has changed since it was wrapped: it now keeps {key!r} for each "
+                f"{name} has changed since it was wrapped: it now keeps {min(added)!r} for each "
                 f"parameter. {_FIX}"
             )
 

@@ -37,28 +37,32 @@ class _Is(enum.Enum):
 
 
 class Treatment:
-    """`objection` names the first operation that is not known to be right, if there is one."""
+    """The verdict on one update, which is reached as this is made.
+
+    `objection` names the first operation that is not known to be right, if there is one.
+    """
 
     def __init__(
         self, placeholders: Arrays, others: Arrays, weights: Arrays, backward: mx.array, mixed: bool
     ) -> None:
         """`others` are the update's other inputs: settings and, if `mixed`, real gradients."""
         history = History([*placeholders, *others, *weights], [backward])
-        self._makers, gradients = (
-            history.makers,
-            history.names[: len(placeholders) + len(others)],
-        )
+        self._makers = history.makers
+        gradients = history.names[: len(placeholders) + len(others)]
         self._roles = dict.fromkeys(history.names[len(gradients) :], _Is.WEIGHT)
         # The arrays through which the placeholders' gradients reach the update.
         self._carriers = set(history.names[: len(placeholders)])
         self._messages: set[str] = set()
-        self._mixed, self._first_wrong = mixed, ""
-        # MLX does not check indices, and these would be meant for the whole tensor.
-        self.objection, self.may_crash = "", False
+        self._mixed = mixed
+        self._first_wrong = ""
+        self.objection = ""
+        # Whether the loop indexes them. MLX does not check, and indices are for the whole tensor.
+        self.may_crash = False
         self._trace_back(history.names[: len(placeholders)])
         for node in history.nodes:
             self._follow(node)
-        if _Is.WEIGHT in (roles := set(map(self._role, gradients))):
+        roles = set(map(self._role, gradients))
+        if _Is.WEIGHT in roles:
             self.objection = "the values of model.parameters()"
         elif roles - {_Is.FREE, _Is.GRADIENT, _Is.NORM, _Is.TOTAL}:
             self.objection = self._first_wrong or "an elementwise product or test"
@@ -77,25 +81,28 @@ class Treatment:
         """Whether this takes gradients back out of a message of `average_gradients`."""
         if node.kind not in ("Split", "Slice"):
             return False
-        message = self._source_of(node.inputs[0], {"Divide", "Multiply", "Sum AllReduce"})
+        message = self._back_through(node.inputs[0], {"Divide", "Multiply", "Sum AllReduce"})
         return self._kind(message) in ("Concatenate", "")
 
     def _trace_back(self, names: list[str]) -> None:
         """Follow each gradient to its sources, and note those that have been evaluated."""
         pending = list(names)
         while pending:
-            if (node := self._makers.get(name := pending.pop())) is None:
+            name = pending.pop()
+            node = self._makers.get(name)
+            if node is None:
                 self._roles.setdefault(name, _Is.GRADIENT)
                 continue
             if self._is_source(node) or node.kind == "Full" or node.kind.startswith("Compiled"):
                 continue
-            inputs = node.inputs[node.kind == "Select" :]
+            # The first input of a `where` is its condition.
+            inputs = node.inputs[1:] if node.kind == "Select" else node.inputs
             if node.kind == "Depends":
                 inputs = [inputs[node.outputs.index(name)]]
             elif node.kind == "Concatenate" and self._mixed:
                 # Real gradients are the loop's to change, and we cannot tell which these are.
                 inputs = [
-                    n for n in inputs if self._kind(self._source_of(n, _RESHAPES)) == "Broadcast"
+                    n for n in inputs if self._kind(self._back_through(n, _RESHAPES)) == "Broadcast"
                 ]
             elif self._is_cut(node):
                 self._messages.update(inputs)
@@ -125,13 +132,15 @@ class Treatment:
             results = roles
         else:
             results = [self._result(node, roles)] * len(node.outputs)
-            self.may_crash |= node.kind.startswith(("Scatter", "Gather"))
+            if node.kind.startswith(("Scatter", "Gather")):
+                self.may_crash = True
             if results[0] is _Is.WRONG:
                 self._first_wrong = self._first_wrong or node.kind
         self._roles.update((n, r) for n, r in zip(node.outputs, results) if r is not _Is.FREE)
 
     def _result(self, node: Node, roles: list[_Is]) -> _Is:
-        kind, first, used = node.kind, roles[0], set(roles) - {_Is.FREE}
+        kind, first = node.kind, roles[0]
+        used = set(roles) - {_Is.FREE}
         if _Is.WEIGHT in used:
             return _Is.WEIGHT
         if kind in _PASSING or kind == "Transpose":
@@ -143,14 +152,11 @@ class Treatment:
             return _Is.FINITE
         if kind == "Equal" and roles[1] is _Is.FREE:
             return _Is.EQUALS
-        if (used := used - {_Is.TOTAL, _Is.NORM}) == {_Is.SQUARES}:
-            return (
-                _Is.TOTAL
-                if kind == "Sum"
-                else first
-                if kind in ("Add", "Concatenate")
-                else _Is.WRONG
-            )
+        used -= {_Is.TOTAL, _Is.NORM}
+        if used == {_Is.SQUARES}:
+            if kind == "Sum":
+                return _Is.TOTAL
+            return first if kind in ("Add", "Concatenate") else _Is.WRONG
         if used <= {_Is.EQUALS, _Is.FINITE}:
             if kind in ("And", "Or", "Sum") and first is _Is.FINITE:
                 return _Is.FREE
@@ -160,7 +166,8 @@ class Treatment:
         if used == {_Is.MAGNITUDE} and first is _Is.MAGNITUDE and kind in ("Square", "Power"):
             return _Is.SQUARES
         if kind == "Select" and first in (_Is.FREE, _Is.NORM, _Is.EQUALS, _Is.FINITE):
-            used, roles = used - {first}, roles[1:]
+            used -= {first}
+            roles = roles[1:]
         return self._of_gradients(node, roles) if used <= {_Is.GRADIENT, _Is.JOINED} else _Is.WRONG
 
     def _of_norms(self, node: Node, roles: list[_Is]) -> _Is:
@@ -169,44 +176,44 @@ class Treatment:
             return _Is.TOTAL
         if kind in ("Sum", "Max", "Min", "And", "Or", "Slice"):
             return _Is.WRONG  # A whole norm is a scalar, so these were the norms of rows.
-        if (
-            kind == "Power"
-            and self._kind(self._source_of(first, {"Squeeze", "Sum", "Power"})) == "Abs"
-        ):
+        base = self._back_through(first, {"Squeeze", "Sum", "Power"})
+        if kind == "Power" and self._kind(base) == "Abs":
             return _Is.WRONG  # `mx.linalg.norm` of another order than 2.
         # MLX takes a mean by multiplying a sum by a constant, here one over the wrong size.
-        constant = not self._kind(self._source_of(node.inputs[-1], {"Broadcast"}))
+        constant = not self._kind(self._back_through(node.inputs[-1], {"Broadcast"}))
         if kind == "Multiply" and roles == [_Is.TOTAL, _Is.FREE] and constant:
             return _Is.WRONG
         return _Is.FREE if kind in ("Concatenate", "Broadcast") else _Is.NORM
 
     def _of_gradients(self, node: Node, roles: list[_Is]) -> _Is:
-        kind, role = node.kind, _Is.JOINED if _Is.JOINED in roles else _Is.GRADIENT
-        once = sum(role in (_Is.GRADIENT, _Is.JOINED) for role in roles) == 1
+        kind = node.kind
+        role = _Is.JOINED if _Is.JOINED in roles else _Is.GRADIENT
+        once = roles.count(_Is.GRADIENT) + roles.count(_Is.JOINED) == 1
         by_scalar = once and roles[0] is role
-        with_itself = len({self._source_of(n, _RESHAPES | {"Transpose"}) for n in node.inputs}) == 1
-        if kind in ("Add", "Subtract", "Select") or (kind == "Multiply" and once):
+        factors = {self._back_through(name, _RESHAPES | {"Transpose"}) for name in node.inputs}
+        with_itself = len(factors) == 1
+        if kind in ("Add", "Subtract", "Select"):
+            return role
+        if (kind == "Multiply" and once) or (kind == "Divide" and by_scalar):
             return role
         if kind.startswith("Compiled"):
             # A fused kernel's wiring is hidden. It is elementwise, so the check entries see it.
             return _Is.SQUARES if re.search("(Square|Power)$", kind) else role
-        if kind == "Square" or (kind, by_scalar) == ("Power", True):
+        if kind == "Square" or (kind == "Power" and by_scalar):
             return _Is.SQUARES
-        results = {
-            ("Divide", by_scalar): role,
-            ("Concatenate", True): _Is.JOINED,
-            ("Sum", role is _Is.JOINED): _Is.GRADIENT,
-            ("Multiply", with_itself): _Is.SQUARES,
-            (
-                "Matmul",
-                with_itself and all(self._kind(n) in _RESHAPES for n in node.inputs),
-            ): _Is.TOTAL,
-            ("AllGather", True): _Is.JOINED,
-            ("Abs", True): _Is.MAGNITUDE,
-        }
-        return results.get((kind, True), _Is.WRONG)
+        if kind == "Multiply" and with_itself:
+            return _Is.SQUARES
+        if kind in ("Concatenate", "AllGather"):
+            return _Is.JOINED
+        if kind == "Sum" and role is _Is.JOINED:
+            return _Is.GRADIENT
+        reshaped = all(self._kind(name) in _RESHAPES for name in node.inputs)
+        if kind == "Matmul" and with_itself and reshaped:  # A dot product.
+            return _Is.TOTAL
+        return _Is.MAGNITUDE if kind == "Abs" else _Is.WRONG
 
-    def _source_of(self, name: str, through: set[str]) -> str:
+    def _back_through(self, name: str, through: set[str]) -> str:
+        """The array from which `name` is made, by operations of those kinds alone."""
         while self._kind(name) in through:
             name = self._makers[name].inputs[0]
         return name
