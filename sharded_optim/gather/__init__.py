@@ -6,6 +6,8 @@
   being taken.
 - `opening` gathers a unit, by `fetching` from its sources, and ties it to its placeholders.
 - `layers` arranges each layer's `replay` in backward, and `lookup` serves embeddings.
+- `tiles` calls blocks a few tokens at a time, and `folding` sends several micro-batches through
+  them together, if the model is `foldable`.
 - `backward` reduce-scatters the gradients.
 
 `edits`, `rebinding` and `spoiled` catch changes to the weights, `scaling` serves float16, and

@@ -40,8 +40,9 @@ class Calls:
         self.events += 1
         if arrays:
             self.latest_input = next(filter(is_float, arrays), arrays[0])
-        self.stack.append(module)
+        stack = self.stack  # In a fold, each micro-batch has one of its own.
+        stack.append(module)
         try:
             yield
         finally:
-            self.stack.pop()
+            stack.pop()

@@ -4,7 +4,9 @@ The model always holds placeholders. A gather is derived from those that are the
 made, so it stays right under any transform that rebinds them, `mx.checkpoint` included.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
@@ -18,6 +20,7 @@ from ..state.store import Store
 from ..state.sync import StepListener, StepSync
 from .backward import BackwardPass
 from .calls import Calls
+from .folding import Fold
 from .layers import Layers
 from .lookup import Lookups
 from .modules import ModuleMap
@@ -26,13 +29,14 @@ from .passes import Passes
 from .rebinding import refusal
 from .replay import Method, call
 from .scaling import scaled_call
+from .tiles.blocks import NOT_TILED, Tiles
 
 
 class Engine(StepListener):
     """Answers the proxies: each `call` of a module, and each `read` or `assign` of a weight.
 
     It holds no state itself. Its parts track the `calls`, the gradient `passes` and the open
-    `units`, and make the special calls of `layers` and `lookups`.
+    `units`, and make the special calls of `tiles`, `layers` and `lookups`.
     """
 
     def __init__(self, model: Module, store: Store, code: NormCode, sync: StepSync) -> None:
@@ -40,7 +44,10 @@ class Engine(StepListener):
         self.modules = modules = ModuleMap(model, store.plan)
         self.calls = calls = Calls(modules)
         self.passes = passes = Passes(store, code, sync)
-        self.units = units = OpenUnits(modules, calls, passes, store)
+        self.fold = fold = Fold(calls)
+        self.units = units = OpenUnits(modules, calls, passes, fold, store)
+        tile_tokens = store.plan.tile_tokens
+        self.tiles = Tiles(tile_tokens, modules, passes, units, fold) if tile_tokens else None
         self.layers = Layers(modules, calls, passes, units)
         self.lookups = Lookups(modules, passes, units, self.layers, store, self.read)
         self._read_only = guard(lambda: sync.refuse(refusal("This weight")), has_values=True)
@@ -86,7 +93,14 @@ class Engine(StepListener):
             self.reset()
             self.passes.begin(before, on_end=self.reset)
 
-    def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
+    def call(
+        self,
+        method: Method,
+        module: Module,
+        arguments: dict[Any, Any],
+        unless_tiled: Callable[[], Any] | None = None,
+    ) -> Any:
+        """`unless_tiled` makes the call of a block that cannot be tiled, in our place."""
         if module is self.layers.recording:
             return call(method, module, arguments)
         arrays = [value for value in arguments.values() if isinstance(value, mx.array)]
@@ -95,13 +109,16 @@ class Engine(StepListener):
             self._enter(arrays)
         try:
             with self.calls.calling(module, arrays):
-                out = self._dispatch(method, module, arguments)
+                out = self.tiles.call(method, module, arguments) if self.tiles else NOT_TILED
+                if out is NOT_TILED:
+                    out = (unless_tiled or partial(self._dispatch, method, module, arguments))()
         except BaseException:
             if outermost:
                 self.reset()
             raise
         finally:
-            if (unit := self.modules.unit_of(module)) is not None:
+            # In a fold the unit stays open for the other micro-batches, until another opens.
+            if (unit := self.modules.unit_of(module)) is not None and not self.fold.active:
                 self.units.close_unless_in_call(unit)
         if outermost and self.backward is None:
             self._release()
@@ -153,9 +170,22 @@ class Engine(StepListener):
             out = scaled_call(method, module, arguments, self.backward)
             self.units.close_all()
             return out
+        if self.fold.in_strand and self.lookups.is_one(method, module, arguments):
+            (indices,) = arguments.values()
+            together = partial(self._look_up_all, method, module)
+            return self.fold.meet(("lookup", id(module)), indices, together)
         if (found := self.lookups.call(method, module, arguments)) is not None:
             return found
         return self.layers.call(method, module, arguments)
+
+    def _look_up_all(
+        self, method: Method, module: Module, indices: Sequence[mx.array]
+    ) -> list[mx.array]:
+        """One lookup for all micro-batches, so that the table gets one gradient and not each's."""
+        flat = mx.concatenate([own.reshape(-1) for own in indices])
+        ends = list(accumulate(own.size for own in indices))
+        parts = mx.split(self._dispatch(method, module, {0: flat}), ends[:-1])
+        return [part.reshape(*own.shape, -1) for part, own in zip(parts, indices)]
 
     def _release(self) -> None:
         self.units.release_all()

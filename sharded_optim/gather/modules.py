@@ -29,6 +29,18 @@ class ModuleMap:
         modules = modules_of(model)
         self._units = {id(module): path for path, module in modules.items() if path in self.buckets}
         self._layers = {id(module): self._find_weights(module) for module in modules.values()}
+        self._blocks = set()
+        if plan.tile_tokens:
+            units = (module for path, module in modules.items() if path and path in self.buckets)
+            self._blocks = {id(module) for module in units if _has_inner_weights(module)}
+
+    @property
+    def has_blocks(self) -> bool:
+        return bool(self._blocks)
+
+    def is_block(self, module: Module) -> bool:
+        """Whether it is a unit that is to be tiled. A lone layer, such as a head, is not."""
+        return id(module) in self._blocks
 
     def unit_of(self, module: Module) -> str | None:
         """The module's path, if it is a unit."""
@@ -47,3 +59,9 @@ class ModuleMap:
                 found[name, key] = param
         units = {param.unit for param in found.values()}
         return found if len(units) == 1 else {}
+
+
+def _has_inner_weights(module: Module) -> bool:
+    """Whether several of the modules inside it hold arrays. An adapter has only its base."""
+    inner = [other for other in modules_of(module).values() if other is not module]
+    return sum(any(isinstance(v, mx.array) for v in other.values()) for other in inner) > 1

@@ -1,5 +1,6 @@
 """Opening a unit: its whole weights, tied to their placeholders, until it is released."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -12,6 +13,7 @@ from ..state.store import Store
 from .backward import BackwardPass
 from .calls import Calls
 from .fetching import fetch_unit
+from .folding import Fold
 from .modules import ModuleMap
 from .passes import Passes
 
@@ -40,7 +42,10 @@ class OpenUnits:
     when another opens. Backward may then regather it, once for each time that it was open.
     """
 
-    def __init__(self, modules: ModuleMap, calls: Calls, passes: Passes, store: Store) -> None:
+    def __init__(
+        self, modules: ModuleMap, calls: Calls, passes: Passes, fold: Fold, store: Store
+    ) -> None:
+        self._fold = fold
         self._modules, self._calls, self._passes, self._store = modules, calls, passes, store
         self._gathers = 0
         self._open: dict[str, OpenUnit] = {}
@@ -55,6 +60,15 @@ class OpenUnits:
 
     def open(self, unit: str, through: Arrays = ()) -> tuple[OpenUnit, Arrays]:
         """Gather the unit. Use the second result in the place of `through`, its inputs."""
+
+        def open_for_all(inputs: Sequence[Arrays]) -> list[tuple[OpenUnit, Arrays]]:
+            opened, gated = self._gather(unit, [array for own in inputs for array in own])
+            remaining = iter(gated)
+            return [(opened, [next(remaining) for _ in own]) for own in inputs]
+
+        return self._fold.meet(("unit", unit), through, open_for_all)
+
+    def _gather(self, unit: str, through: Arrays) -> tuple[OpenUnit, Arrays]:
         for other in list(self._open):
             self.close_unless_in_call(other)
         self._gathers += 1

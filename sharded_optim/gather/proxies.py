@@ -11,6 +11,7 @@ from mlx.nn import Module
 from mlx.utils import tree_map
 
 from ..compat.arrays import identity
+from ..compat.checkpointing import checkpointed_by
 from ..compat.transforms import by_statement, in_backward, tracing
 from ..layout.units import Param, modules_of, walk
 from ..plan.rules import STATE_KEY
@@ -42,7 +43,8 @@ class Proxies:
         for module in {id(m): m for m in modules_of(self.model).values()}.values():
             found = (params.get((id(container), key)) for _, container, key, _ in walk(module))
             below = [param for param in found if param]
-            if module is self.model or any(map(self._is_proxied, below)):
+            is_block = engine.modules.is_block(module)
+            if module is self.model or is_block or any(map(self._is_proxied, below)):
                 self._modules.append((module, type(module)))
                 self._below[id(module)] = below
 
@@ -112,7 +114,24 @@ class Proxies:
             if identity(value) == identity(before[param]) or not tracing():
                 param.write(before[param])
                 del new[param]
+        if module is self.model and self.engine.tiles:
+            self._put_tiles_before_checkpoints()
         self.engine.rebound(module is self.model and bool(new), before)
+
+    def _put_tiles_before_checkpoints(self) -> None:
+        """A trainer may have wrapped our classes' calls. That is now for untiled blocks alone."""
+        for base, proxy in self._classes.items():
+            wrapper = vars(proxy).get("__call__")
+            if wrapper and checkpointed_by(wrapper):
+                setattr(proxy, "__call__", self._tiled_or(wrapper, base))  # noqa: B010
+
+    def _tiled_or(self, wrapper: Callable[..., Any], base: type) -> Callable[..., Any]:
+        def method(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            otherwise = functools.partial(wrapper, module, *args, **kwargs)
+            arguments = dict(enumerate(args)) | kwargs
+            return self.engine.call(base.__call__, module, arguments, otherwise)
+
+        return method
 
     def _subclass(self, base: Any) -> type:
         proxies, engine, proxied = self, self.engine, self.engine.modules.proxied
@@ -204,8 +223,14 @@ class Proxies:
         return Proxy
 
 
+def engine_of(model: Module) -> Engine | None:
+    """None unless the model is sharded at stage 2 or 3."""
+    proxy_of = getattr(type(model), "_proxy_of", None)
+    engine: Engine | None = proxy_of[1] if proxy_of else None
+    return engine
+
+
 def as_call_of(model: Module, function: Callable[[], Any]) -> Any:
     """Run `function`, which uses the model's parts, as if it were the model's own call."""
-    if (proxy := getattr(type(model), "_proxy_of", None)) is None:
-        return function()
-    return proxy[1].call(lambda _: function(), model, {})
+    engine = engine_of(model)
+    return engine.call(lambda _: function(), model, {}) if engine else function()

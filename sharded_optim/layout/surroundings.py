@@ -115,6 +115,12 @@ class Surroundings:
         """Whether every name still holds the very same object. It cannot speak for `unknown`."""
         return all(slot.read() is slot.value for slot in self._slots.values())
 
+    def put_back(self) -> None:
+        """Make every name hold what it held, for good."""
+        for slot in self._slots.values():
+            if slot.read() is not slot.value:
+                slot.write(slot.value)
+
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Inside, every name holds what it held."""

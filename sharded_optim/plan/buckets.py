@@ -163,6 +163,7 @@ class Plan:
     partition: Partition
     params: list[Param]
     buckets: list[Bucket]
+    tile_tokens: int | None = None
     budgets: Sequence[int] = ()  # By rank: the bytes that it was fitted into.
     units: dict[str, list[Bucket]] = field(init=False)
 
@@ -238,7 +239,7 @@ def make_plan(
         bucket.lean = options["lean_state"]
         affordable = bucket.layout.size <= _DEFERRED_SHARE * shards
         bucket.defers_reduce = affordable and isinstance(bucket.params[0].container, Embedding)
-    return Plan(stage, partition, params, buckets)
+    return Plan(stage, partition, params, buckets, options["tile_tokens"] or None)
 
 
 def _offloads(options: Options) -> bool:
@@ -265,6 +266,10 @@ def _check(params: list[Param], stage: int, options: Options) -> None:
     if stage == 1 and _offloads(options):
         raise ValueError(
             "offload needs stage 2 or 3, because stage 1 leaves every weight in the model."
+        )
+    if stage == 1 and options["tile_tokens"]:
+        raise ValueError(
+            "tile_tokens needs stage 2 or 3, because stage 1 leaves the model untouched."
         )
     if stage == 1 and options["compute_dtype"] is not None:
         raise ValueError(

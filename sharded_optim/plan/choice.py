@@ -134,7 +134,11 @@ def same_arithmetic(params: list[Param], options: Options) -> list[int]:
     if options["offload"] != "none":
         return [3]
     chooses_dtypes = options["compute_dtype"] is not None or options["reduce_dtype"] is not None
-    if chooses_dtypes or any(param.dtype == mx.float16 for param in params):
+    if (
+        chooses_dtypes
+        or options["tile_tokens"]
+        or any(param.dtype == mx.float16 for param in params)
+    ):
         return [2, 3]
     return [1, 2, 3]
 

@@ -121,6 +121,10 @@ class Options(TypedDict, total=False):
         Sequence[float] | None,
         Option(None, Values.SHARES, "Each rank's part of the shards, if they are not to be equal"),
     ]
+    tile_tokens: Annotated[
+        int | None,
+        Option(None, Values.COUNT, "About the most tokens that a block computes at once. 0 is off"),
+    ]
 
 
 OPTIONS: dict[str, Option] = {k: v.__metadata__[0] for k, v in Options.__annotations__.items()}

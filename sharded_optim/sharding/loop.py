@@ -23,6 +23,8 @@ def update(sharding: Sharding, gradients: Any, parameters: Any = None) -> None:
     sharding.check_usable("An update")
     if not tracing():
         sharding.cluster.drain()  # With backward evaluated, the loop's own graph is quick to read.
+        if parts.proxies:
+            parts.proxies.engine.settle()  # A loss that used no weight has left its pass open.
     elif not sync.compiling and from_compile(list(flatten(gradients).values())):
         _refuse_uncaptured(sharding.model)
         return

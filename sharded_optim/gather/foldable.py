@@ -1,0 +1,64 @@
+"""Finding out whether a model's forward passes may run side by side."""
+
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import mlx.core as mx
+
+from ..compat.arrays import identity, random_key
+from ..layout.surroundings import code_in, surroundings_of
+from ..layout.units import modules_of
+from ..plan.rules import STATE_KEY
+from .engine import Engine
+from .replay import plain_class
+
+
+def why_not_side_by_side(engine: Engine, forward: Callable[[], object]) -> str:
+    """Empty if they may. `forward` calls the model on a few tokens, and is never evaluated.
+
+    Every block must be tiled, or the activations of all the passes would be held. And a pass must
+    leave nothing on the model or in a global, where another would find it in the place of its own.
+    """
+    if engine.tiles is None or not engine.modules.has_blocks:
+        return "it has no blocks to tile"
+    modules = list(modules_of(engine.model).values())
+    held = [(module, dict(dict.items(module)), dict(vars(module))) for module in modules]
+    code = [*map(plain_class, modules), *code_in([attributes for *_, attributes in held])]
+    surroundings = surroundings_of(code)
+    if surroundings.unknown:
+        return f"it reads `{surroundings.unknown}`, which may change unseen"
+    before, key = _contents(modules), copy.copy(random_key())
+    engine.settle()
+    engine.tiles.always_notes_obstacles = True
+    try:
+        with engine.store.comm.chain.aside(), engine.calls.calling(engine.model, []):
+            forward()
+        stores = _contents(modules) != before or not surroundings.unchanged()
+    finally:
+        engine.tiles.always_notes_obstacles = False
+        engine.reset()
+        surroundings.put_back()
+        random_key()[...] = key
+        for module, entries, attributes in held:
+            dict.clear(module)
+            dict.update(module, entries)
+            vars(module).clear()
+            vars(module).update(attributes)
+    if engine.tiles.obstacles:
+        unit, obstacle = next(iter(engine.tiles.obstacles.items()))
+        return f"{unit} is not tiled: {obstacle}"
+    return "its forward pass stores values" if stores else ""
+
+
+def _contents(modules: list[Any]) -> list[Hashable]:
+    def described(value: Any) -> Hashable:
+        if isinstance(value, mx.array):
+            return identity(value)
+        if type(value) in (list, tuple):
+            return tuple(map(described, value))
+        if type(value) is dict:
+            return tuple((key, described(item)) for key, item in value.items() if key != STATE_KEY)
+        return id(value)
+
+    return [described([dict(dict.items(module)), vars(module)]) for module in modules]

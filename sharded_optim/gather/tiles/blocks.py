@@ -1,0 +1,171 @@
+"""The engine's part for `tile_tokens`: which calls are tiled, and with which weights."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+
+from ...compat.arrays import is_float
+from ...compat.transforms import Arrays, with_vjp
+from ...errors import warn
+from ...layout.units import Param
+from ..folding import Fold
+from ..modules import ModuleMap
+from ..opening import OpenUnits
+from ..passes import Passes
+from ..replay import Method, plain_class
+from .blueprint import Blueprint
+from .call import Call, Untileable
+from .positions import Positions
+from .proof import Proofs
+from .running import Cuts, Task, in_tiles
+
+# What a block's call gives in the place of a result, if it is to be made in the usual way.
+NOT_TILED: Any = object()
+
+
+class Tiles:
+    """Calls each block in tiles, unless it has been found to have an obstacle.
+
+    A tiled block is gathered once in forward and once in backward, however many tiles it has. So
+    ranks whose batches differ, or whose proofs do, still make the same transfers.
+    """
+
+    def __init__(
+        self, tile_tokens: int, modules: ModuleMap, passes: Passes, units: OpenUnits, fold: Fold
+    ) -> None:
+        self._tile_tokens = tile_tokens
+        self._modules, self._passes, self._units, self._fold = modules, passes, units, fold
+        self._proofs = Proofs()
+        self._positions = Positions(tile_tokens, self._proofs)
+        # By unit: why it is not tiled. That stays so, or ranks that trace at different times
+        # might differ. A call that takes no gradients, perhaps with a cache, adds none.
+        self.obstacles: dict[str, str] = {}
+        self.always_notes_obstacles = False
+        self._told: set[str] = set()
+
+    def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
+        unit = self._modules.unit_of(module)
+        if unit is None or unit in self.obstacles or not self._modules.is_block(module):
+            return NOT_TILED
+        if method is not plain_class(module).__call__ or not any(map(is_float, arguments.values())):
+            return NOT_TILED
+        together = partial(self._call_all, method, module, unit)
+        return self._fold.meet(("block", unit), arguments, together)
+
+    def _call_all(
+        self, method: Method, module: Module, unit: str, calls: Sequence[dict[Any, Any]]
+    ) -> list[Any]:
+        """`calls` has the arguments for each micro-batch."""
+        try:
+            return self._in_tiles(method, module, unit, calls)
+        except Untileable as obstacle:
+            if self._passes.backward or self.always_notes_obstacles:
+                self.obstacles[unit] = str(obstacle)
+                self._tell(unit, "is not tiled", str(obstacle))
+            return [NOT_TILED] * len(calls)
+
+    def _in_tiles(
+        self, method: Method, module: Module, unit: str, given: Sequence[dict[Any, Any]]
+    ) -> list[Any]:
+        blueprint = Blueprint(module)
+        calls = [Call(method, blueprint, arguments) for arguments in given]
+        proxied = self._proxied_in(blueprint, unit)
+        if any(isinstance(hole.container, Module) for c in calls for hole in c.arguments.holes):
+            raise Untileable("it is given modules as arguments")
+        inputs = [call.arguments.pop_arrays() for call in calls]
+        firsts = [next(i for i, array in enumerate(own) if is_float(array)) for own in inputs]
+
+        opened = self._units.get(unit)
+        if opened is None:
+            opened, gated = self._units.open(unit, [own[i] for own, i in zip(inputs, firsts)])
+            for own, first, array in zip(inputs, firsts, gated):
+                own[first] = array
+        backward = self._passes.backward
+        edited = backward and any(backward.edits.of(p) is not None for p in proxied.values())
+        if opened.assigned or edited:
+            raise Untileable("its weights are changed during forward")
+        opened.used.update(proxied.values())
+        weights = blueprint.pop_arrays()
+        trained, fixed = [], []
+        for index, hole in enumerate(blueprint.holes):
+            if index in proxied:
+                weights[index] = opened.wholes[proxied[index]]
+            if hole.trainable and is_float(weights[index]):
+                trained.append(index)
+            elif index not in proxied:
+                fixed.append(index)
+        for index, array in zip(fixed, _needing_no_gradient([weights[i] for i in fixed], unit)):
+            weights[index] = array
+
+        tasks = [
+            Task(call, self._cut(call, own, first, weights, unit))
+            for call, own, first in zip(calls, inputs, firsts)
+        ]
+        again = partial(self._weights_again, unit, opened.number, opened.transient, proxied)
+        outputs = in_tiles(tasks, inputs, weights, trained, again)
+        return [c.result_for(arguments, own) for c, arguments, own in zip(calls, given, outputs)]
+
+    def _proxied_in(self, blueprint: Blueprint, unit: str) -> dict[int, Param]:
+        """By the index of its hole, each weight for which the block holds a placeholder."""
+        found = {}
+        for index, hole in enumerate(blueprint.holes):
+            if param := self._modules.proxied.get(id(hole.container), {}).get(hole.key):
+                if param.unit != unit:
+                    raise Untileable(f"it holds {param.name}, which is of another unit")
+                found[index] = param
+        return found
+
+    def _cut(self, call: Call, inputs: Arrays, first: int, weights: Arrays, unit: str) -> Cuts:
+        """By rows, and a row that is too long by positions too."""
+        x = inputs[first]
+        if x.ndim < 2 or not x.size:
+            return Cuts()
+        rows, tokens = x.shape[0], x.shape[1] if x.ndim > 2 else 1
+        by_row = frozenset(i for i, a in enumerate(inputs) if i == first or _has_rows(a, x))
+        cuts = Cuts.evenly(0, rows, max(1, self._tile_tokens // tokens), by_row)
+        if len(cuts.slices) > 1 and (why := self._proofs.why_not(call, inputs, weights, cuts)):
+            self._tell(unit, "is not cut by rows", why)
+            return Cuts()
+        if tokens > self._tile_tokens:
+            call.dress = self._positions.dress
+        return cuts
+
+    def _weights_again(
+        self,
+        unit: str,
+        number: int,
+        transient: bool,
+        proxied: dict[int, Param],
+        weights: Arrays,
+        link: mx.array,
+    ) -> Arrays:
+        if not transient or self._units.is_latest(number):
+            return weights
+        wholes = self._units.regather(unit, number, link)
+        return [wholes[proxied[i]] if i in proxied else w for i, w in enumerate(weights)]
+
+    def _tell(self, unit: str, what: str, why: str) -> None:
+        if why not in self._told:
+            self._told.add(why)
+            warn(f"Despite tile_tokens, {unit} {what}, nor any like it, because {why}.")
+
+
+def _has_rows(array: mx.array, x: mx.array) -> bool:
+    """Whether its first axis seems to be the batch's. The proof fails if that is wrong."""
+    is_square_mask = array.ndim == 2 and x.ndim > 2 and array.shape == (x.shape[1],) * 2
+    return array.ndim > 0 and array.shape[0] == x.shape[0] and not is_square_mask
+
+
+def _needing_no_gradient(arrays: Arrays, unit: str) -> Arrays:
+    """MLX takes this backward only if one of them was computed from something that is trained."""
+
+    def refuse(*_: Arrays) -> Arrays:
+        raise RuntimeError(
+            f"{unit} holds an array that is no trainable parameter, but needs a gradient, which "
+            "tiles would lose. Pass it as an argument of the block, or leave tile_tokens unset."
+        )
+
+    return with_vjp(arrays, arrays, refuse) if arrays else []
