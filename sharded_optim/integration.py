@@ -17,6 +17,7 @@ from .checkpoint.tensorfile import write_lazy
 from .compat.allocator import MemoryLimit
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.attention import fused_attention_fails, unfused_attention
+from .compat.compiling import CompileOff
 from .compat.library import drops_out, is_mlx_method, schedules
 from .compat.loads import finish_loads
 from .compat.scheduling import depends, paced
@@ -27,8 +28,10 @@ from .distributed.cluster import Cluster
 from .distributed.selftest import link_rate
 from .distributed.watchdog import die_soon
 from .errors import RankWarning, warn
+from .gather.foldable import side_by_side, tile_tokens_of, why_not_side_by_side
 from .gather.proxies import as_call_of
 from .gather.replay import plain_class
+from .gather.tiles.proof import proofs_are_assumed, proofs_assumed
 from .layout import surroundings
 from .layout.partition import Partition
 from .optimizer import ShardedOptimizer
@@ -47,6 +50,7 @@ from .state.sync import StepListener
 __all__ = [
     "FOR_RUNNING",
     "Cluster",
+    "CompileOff",
     "Costs",
     "Estimate",
     "Forecast",
@@ -76,16 +80,21 @@ __all__ = [
     "paced",
     "plain_class",
     "progress",
+    "proofs_are_assumed",
+    "proofs_assumed",
     "random_key",
     "random_words",
     "set_random_key",
+    "side_by_side",
     "size_text",
     "sizes",
     "surroundings",
+    "tile_tokens_of",
     "tracing",
     "unfused_attention",
     "uninterrupted",
     "warn",
+    "why_not_side_by_side",
     "with_vjp",
     "wrap_as_planned",
     "write_lazy",
@@ -110,10 +119,17 @@ class Handle:
         self.cluster = sharding.cluster
         self.has_placeholders = bool(sharding.plan.placeholders)
         self.offloads = sharding.plan.offloads
+        self.tile_tokens = sharding.plan.tile_tokens
         self.optimizers = list(inner_optimizers(sharding.optimizer))
 
-    def costs(self, accumulation: int, sharded: bool = True) -> Costs:
-        return costs(self._sharding.plan, accumulation, sharded)
+    def costs(self, passes: int, sharded: bool = True) -> Costs:
+        """Of an update that takes so many gradient passes."""
+        return costs(self._sharding.plan, passes, sharded)
+
+    def moves_in_each_pass(self) -> bool:
+        """Whether an update that takes more passes sends, reads or writes more."""
+        one, two = self.costs(1), self.costs(2)
+        return (one.bytes_sent, one.disk.read) != (two.bytes_sent, two.disk.read)
 
     def fixed_rates(self) -> list[float | None]:
         """The learning rate of each of `optimizers`, or None where it has a schedule."""

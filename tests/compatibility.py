@@ -53,6 +53,13 @@ nemotron_h release over 80%.""",
         """`sharded_lm.loss` gives stock's loss and gradients for every architecture above. For
 these it holds all the logits, and says why.""",
     ),
+    (
+        "Not in tiles",
+        "mlx-lm architecture",
+        """With `tile_tokens`, every architecture above gives stock's losses and weights, with
+rows of mixed lengths, masked prompts and accumulation. These are not tiled, or their micro-batches
+are not folded, and the run says why.""",
+    ),
 ]
 
 

@@ -20,7 +20,7 @@ import mlx.core as mx
 from sharded_lm import lora, plan
 from sharded_lm.planning.planner import MARGIN, Planner
 from tests.support import cluster
-from tests.support.skipping import SKIPPING, assume_head_is_proved
+from tests.support.skipping import SKIPPING, assume_proofs
 from tests.support.tiny_model import write_model
 
 TOLERANCE = 0.1
@@ -76,7 +76,7 @@ class Job:
 
 def train(flags):
     """On a rank: the peak of the whole command, loading and saving included."""
-    assume_head_is_proved()
+    assume_proofs()
     lora.run(flags)
     return mx.get_peak_memory()
 

@@ -1,26 +1,43 @@
-"""Finding out whether a model's forward passes may run side by side."""
+"""Running a model's forward passes side by side, and finding out first whether they may."""
 
 import copy
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import mlx.core as mx
+from mlx.nn import Module
 
 from ..compat.arrays import identity, random_key
 from ..layout.surroundings import code_in, surroundings_of
 from ..layout.units import modules_of
 from ..plan.rules import STATE_KEY
-from .engine import Engine
+from .proxies import engine_of
 from .replay import plain_class
 
+T = TypeVar("T")
 
-def why_not_side_by_side(engine: Engine, forward: Callable[[], object]) -> str:
+
+def tile_tokens_of(model: Module) -> int | None:
+    engine = engine_of(model)
+    return engine.store.plan.tile_tokens if engine else None
+
+
+def side_by_side(model: Module, passes: Sequence[Callable[[], T]]) -> list[T]:
+    """Inside `as_call_of`: the results of `passes`, which open each of the model's units once."""
+    engine = engine_of(model)
+    if engine is None or len(passes) == 1:
+        return [one() for one in passes]
+    return engine.fold.run(passes)
+
+
+def why_not_side_by_side(model: Module, forward: Callable[[], object]) -> str:
     """Empty if they may. `forward` calls the model on a few tokens, and is never evaluated.
 
     Every block must be tiled, or the activations of all the passes would be held. And a pass must
     leave nothing on the model or in a global, where another would find it in the place of its own.
     """
-    if engine.tiles is None or not engine.modules.has_blocks:
+    engine = engine_of(model)
+    if engine is None or engine.tiles is None or not engine.modules.has_blocks:
         return "it has no blocks to tile"
     modules = list(modules_of(engine.model).values())
     held = [(module, dict(dict.items(module)), dict(vars(module))) for module in modules]

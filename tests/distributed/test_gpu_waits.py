@@ -7,7 +7,6 @@ a control, in which the host does not wait and the GPU does.
 import json
 import os
 import subprocess
-from itertools import islice
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,7 +18,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from sharded_lm import fuse, lora
 from sharded_lm.compat import saves
-from sharded_lm.training import job, run
+from sharded_lm.training import feed, job
 from sharded_optim import ShardedOptimizer
 from sharded_optim.checkpoint import tensorfile
 from sharded_optim.disk import source, spill
@@ -74,11 +73,11 @@ def let_the_gpu_wait():
     source.once_read = spill.once_read = lambda load, stream: load
     Collectives.await_sums = lambda self, gradients: self.chain.follow(gradients)
     saves.keep_in_step = lambda handle: None
-    run.ending_in_a_meeting = job.ending_in_a_meeting = without_a_meeting
+    feed.ending_in_a_meeting = job.ending_in_a_meeting = without_a_meeting
 
 
-def without_a_meeting(iterate_batches, count, cluster):
-    return lambda **options: islice(iterate_batches(**options), count)
+def without_a_meeting(iterate_batches, cluster):
+    return iterate_batches
 
 
 def command(model, flags, control=False):

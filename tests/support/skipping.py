@@ -1,11 +1,14 @@
 """Memory at real sizes: the stand-in allocates for large kernels, and skips their work."""
 
-from sharded_lm.head import loss
+import contextlib
+
+from sharded_optim.integration import proofs_assumed
 
 # Above the self-test's longest message. The delay lets the host queue ahead, as it does on a Mac.
 SKIPPING = {"MLX_STANDIN_SKIP_ABOVE": "400000", "MLX_STANDIN_DELAY": "0.02"}
+_for_good = contextlib.ExitStack()
 
 
-def assume_head_is_proved():
-    """For the rest of this process. The proof compares logits, and skipped kernels make none."""
-    loss.why_inseparable = lambda *_: ""
+def assume_proofs():
+    """For the rest of this process. A proof compares values, and skipped kernels make none."""
+    _for_good.enter_context(proofs_assumed())

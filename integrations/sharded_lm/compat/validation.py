@@ -19,14 +19,21 @@ ALL_BATCHES = -1
 _EVALUATE = ("mlx_lm.tuner.trainer", "evaluate")
 
 
-def ending_in_a_meeting(
-    iterate_batches: Callable[..., Iterator[Any]], count: int, cluster: Cluster
+def limited(
+    iterate_batches: Callable[..., Iterator[Any]], count: int
 ) -> Callable[..., Iterator[Any]]:
-    """`count` batches, for an `evaluate` that is told ALL_BATCHES and so asks for one more."""
+    """Only as many batches as `evaluate` would draw if it were told `count`."""
+    limit = None if count == ALL_BATCHES else max(0, count)
+    return lambda **options: islice(iterate_batches(**options), limit)
+
+
+def ending_in_a_meeting(
+    iterate_batches: Callable[..., Iterator[Any]], cluster: Cluster
+) -> Callable[..., Iterator[Any]]:
+    """For an `evaluate` that is told ALL_BATCHES, and so asks for one more than there are."""
 
     def batches(**options: Any) -> Iterator[Any]:
-        limit = None if count == ALL_BATCHES else max(0, count)
-        yield from islice(iterate_batches(**options), limit)
+        yield from iterate_batches(**options)
         cluster.meet("the end of validation")
 
     return batches

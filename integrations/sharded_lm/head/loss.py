@@ -1,29 +1,36 @@
 """`sharded_lm.loss`: mlx-lm's `default_loss`, a chunk of tokens at a time.
 
 Each chunk's gradients are made in the forward pass, while its logits are there. So nothing is
-computed twice, and only one chunk's logits exist at any time.
+computed twice.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.nn import Module
 
-from sharded_lm.head.proof import why_inseparable
-from sharded_lm.head.true_call import true_logits
-from sharded_lm.head.twin import Head, Place, backbone_of
-from sharded_lm.head.verdicts import HeadCode, tell, verdict
-from sharded_optim.integration import as_call_of, depends, paced, tracing, with_vjp
+from sharded_lm.head.chunks import Chunks, cross_entropy
+from sharded_lm.head.split import Splitter
+from sharded_lm.head.twin import Head
+from sharded_optim.integration import as_call_of, side_by_side, tracing, with_vjp
 
-# Fewer tokens in a chunk would make the products slow, and more chunks would slow the tracing.
-_FEWEST_TOKENS = 96
-_MOST_CHUNKS = 32
-# A band of a head's gradient is at most this share of all the logits. Each idles the GPU briefly.
-_BAND_OF_LOGITS = 1 / 8
-_MOST_BANDS = 8
+
+class Batch:
+    """One of mlx-lm's batches, whose mean loss counts `weight` times."""
+
+    def __init__(self, tokens: mx.array, lengths: mx.array, weight: mx.array | float = 1.0) -> None:
+        self.inputs, self.targets = tokens[:, :-1], tokens[:, 1:]
+        positions = mx.arange(1, self.targets.shape[1] + 1)
+        self.mask = (positions >= lengths[:, :1]) & (positions <= lengths[:, 1:])
+        self.count = self.mask.sum()
+        # What each target's cross-entropy adds to the loss.
+        self.share = weight / mx.maximum(self.count, 1)
+
+    def plain_loss(self, logits: mx.array) -> mx.array:
+        each: mx.array = nn.losses.cross_entropy(logits, self.targets) * self.mask
+        return each.astype(mx.float32).sum() * self.share
 
 
 def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
@@ -32,172 +39,85 @@ def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, m
     It never holds all the logits. For a model where it cannot prove that this gives the same
     result, it warns once and holds them. A batch with no target has the loss 0, not NaN.
     """
-    return loss_by(why_inseparable, model, batch, lengths)
+    only = Batch(batch, lengths)
+    total, _ = losses(model, [only])
+    return total, only.count
 
 
-def loss_by(
-    prove: Callable[[Head], str], model: Module, batch: mx.array, lengths: mx.array
-) -> tuple[mx.array, mx.array]:
-    """`loss`, where `prove` says why a head cannot run in chunks, or nothing if it can."""
-    backbone = backbone_of(model)
-    inputs, targets = batch[:, :-1], batch[:, 1:]
-    positions = mx.arange(1, targets.shape[1] + 1)
-    mask = (positions >= lengths[:, :1]) & (positions <= lengths[:, 1:])
-    count = mask.sum()
-    divisor = mx.maximum(count, 1)
+def losses(model: Module, batches: Sequence[Batch]) -> tuple[mx.array, list[mx.array]]:
+    """The sum of the batches' losses, and each of them. Only the sum has a gradient.
 
-    def plain(logits: mx.array) -> mx.array:
-        each: mx.array = nn.losses.cross_entropy(logits, targets) * mask
-        return each.astype(mx.float32).sum() / divisor
-
-    if backbone is None:
-        tell(model, "its blocks are not in a module of their own")
-        return plain(model(inputs)), count
-    code = HeadCode(model, backbone)
-    if unknown := code.surroundings.unknown:
-        tell(model, f"its head reads `{unknown}`, which may change or hold weights unseen")
-        return plain(model(inputs)), count
-
-    # Every call takes the same way, whatever is known already. Ranks trace at different times,
-    # and must gather the same units.
-    def run() -> mx.array:
-        head = Head(model, backbone, inputs)
-        if head.obstacle:
-            tell(model, head.obstacle)
-            return plain(head.logits)
-        if reason := verdict(model, head, code, prove):
-            tell(model, reason)
-            return plain(true_logits(head, head.hidden, inputs))
-        return _in_chunks(head, [inputs, targets, mask], divisor, model.training and tracing())
-
-    return as_call_of(model, run), count
-
-
-def _total(logits: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
-    """The summed cross-entropy, with a backward that needs one array where MLX's needs three."""
-
-    def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
-        logits, targets, mask = primals
-        is_target = mx.equal(targets[..., None], mx.arange(logits.shape[-1]))
-        weights = (mask * cotangents[0])[..., None].astype(logits.dtype)
-        to_logits = (mx.softmax(logits, axis=-1, precise=True) - is_target) * weights
-        return [to_logits, mx.zeros_like(targets), mx.zeros_like(mask)]
-
-    # In float16 the small probabilities, and so their gradients, would underflow.
-    logits = logits.astype(mx.float32) if logits.dtype == mx.float16 else logits
-    each = nn.losses.cross_entropy(logits, targets) * mask
-    return with_vjp([logits, targets, mask], [each.astype(mx.float32).sum()], vjp)[0]
-
-
-class _Chunks:
-    """Running sums over the chunks that were added so far.
-
-    `total` is the loss. Inside a transform, such as `mx.grad`, `to_hidden` also lists each chunk's
-    gradient and `to_weights` sums the head's, both times `factor`.
+    Several go through each unit together, which needs tiles.
     """
+    split = Splitter(model)
 
-    def __init__(self, head: Head, factor: mx.array, tokens: int) -> None:
-        self._head = head
-        self._factor = factor
-        self._tokens = tokens
-        self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
-        self.total = mx.array(0.0)
-        self.to_hidden: list[mx.array] = []
-        self.to_weights: dict[Place, mx.array] = {}
+    def plain(all_logits: Sequence[mx.array]) -> tuple[mx.array, list[mx.array]]:
+        each = [batch.plain_loss(logits) for batch, logits in zip(batches, all_logits)]
+        return sum(each[1:], each[0]), list(map(mx.stop_gradient, each))
 
-    def add(self, hidden: mx.array, inputs: mx.array, targets: mx.array, mask: mx.array) -> None:
-        head = self._head
-
-        def total(hidden: mx.array, *trainable: mx.array) -> mx.array:
-            weights = self._weights | dict(zip(head.trainable, trainable))
-            logits = head(hidden, inputs, weights, partial(self._watch, hidden))
-            return _total(logits, targets, mask)
-
-        primals = [hidden, *(self._weights[place] for place in head.trainable)]
+    def run() -> tuple[mx.array, list[mx.array]]:
+        found = side_by_side(model, [partial(split, batch.inputs) for batch in batches])
+        heads = [head for head in found if isinstance(head, Head)]
+        if len(heads) < len(found):
+            return plain([one.logits if isinstance(one, Head) else one for one in found])
         if not tracing():
-            self.total = self.total + total(*primals)
-            return
-        (part,), (to_hidden, *to_weights) = mx.vjp(total, primals, [self._factor])
-        self.total = self.total + part
-        self.to_hidden.append(to_hidden)
-        for place, gradient in zip(head.trainable, map(_summable, to_weights)):
-            before = self.to_weights.get(place)
-            self.to_weights[place] = gradient if before is None else before + gradient
+            return _values(heads, batches)
+        return _with_gradients(heads, batches, model.training)
 
-    def _watch(self, hidden: mx.array, place: Place, x: mx.array, out: mx.array) -> mx.array:
-        """Add this product's share into its weight's gradient in place, which MLX would not."""
-
-        def vjp(_: Sequence[mx.array], cotangents: Sequence[mx.array]) -> Sequence[mx.array]:
-            left, right = (_summable(a.reshape(-1, a.shape[-1])) for a in (cotangents[0], x))
-            before = self.to_weights.get(place)
-            if before is None:
-                self.to_weights[place] = left.T @ right
-            else:
-                self.to_weights[place] = _add_product(before, left.T, right, self._tokens)
-            return [cotangents[0], mx.zeros((1,), hidden.dtype)]
-
-        # With a part of `hidden`, backward comes here even if `x` does not depend on it.
-        return with_vjp([out, hidden.reshape(-1)[:1]], [out], vjp)[0]
+    if not split.possible:
+        return plain([model(batch.inputs) for batch in batches])
+    result: tuple[mx.array, list[mx.array]] = as_call_of(model, run)
+    return result
 
 
-def _add_product(total: mx.array, left: mx.array, right: mx.array, tokens: int) -> mx.array:
-    """`total + left @ right`, with no second copy of a `total` that is large beside the logits.
-
-    The CPU's `addmm` writes over `total`, and Metal's does not. So a GPU adds the product in bands
-    of rows, each freed before the next is made.
-    """
-    rows, width = total.shape
-    bands = min(_MOST_BANDS, math.ceil(width / tokens / _BAND_OF_LOGITS))
-    if bands == 1 or mx.default_device() == mx.cpu:
-        return mx.addmm(total, left, right)
-    height = math.ceil(rows / bands)
-    for start in range(0, rows, height):
-        band = slice(start, start + height)
-        if start:
-            right = _after(right, [total])
-        total = total.at[band].add(left[band] @ right)
-    return total
+def _total(targets: mx.array, mask: mx.array, logits: mx.array) -> mx.array:
+    return (cross_entropy(logits, targets) * mask).sum()
 
 
-def _after(array: mx.array, earlier: Sequence[mx.array]) -> mx.array:
-    """`array`, once `earlier` are computed and what they were made from is freed."""
-    (link,) = depends([mx.array(0)], earlier)
-    return depends([array], [paced(link)])[0]
+def _values(heads: Sequence[Head], batches: Sequence[Batch]) -> tuple[mx.array, list[mx.array]]:
+    chunks, each = Chunks(heads[0], sum(batch.inputs.size for batch in batches)), []
+    for head, batch in zip(heads, batches):
+        total = mx.array(0.0)
+        for hidden, inputs, *rest in chunks.cut(head.hidden, *_columns(batch)):
+            total = total + chunks.value(partial(_total, *rest), hidden, inputs)
+        each.append(total * batch.share)
+    return sum(each[1:], each[0]), each
 
 
-def _summable(array: mx.array) -> mx.array:
-    return array.astype(mx.float32) if array.dtype == mx.float16 else array
-
-
-def _in_chunks(head: Head, columns: list[mx.array], count: mx.array, training: bool) -> mx.array:
-    """`columns` are the inputs, the targets and the mask."""
-    flats = [mx.stop_gradient(x).reshape(1, -1, *x.shape[2:]) for x in (head.hidden, *columns)]
-    tokens = flats[0].shape[1]
-    chunks = max(1, min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS))
-    size = math.ceil(tokens / chunks)
+def _with_gradients(
+    heads: Sequence[Head], batches: Sequence[Batch], training: bool
+) -> tuple[mx.array, list[mx.array]]:
+    """The heads differ only in their hidden states, so the first one's weights serve them all."""
+    chunks = Chunks(heads[0], sum(batch.inputs.size for batch in batches))
     # A float16 model's loss scale arrives only in backward. Until then its gradients are those of
     # the sum, which do not underflow as the mean's would.
-    if head.logits.dtype == mx.float16:
-        forward_factor = mx.array(1.0)
-        backward_factor = 1 / count
-    else:
-        forward_factor = 1 / count
-        backward_factor = mx.array(1.0)
-    sums = _Chunks(head, forward_factor, tokens)
-    for start in range(0, tokens, size):
-        hidden, *rest = (flat[:, start : start + size] for flat in flats)
-        if start:  # Each chunk waits until the last one's logits have been used and freed.
-            gradients = [*sums.to_hidden[-1:], *sums.to_weights.values()] if training else []
-            hidden = _after(hidden, [sums.total, *gradients])
-        sums.add(hidden, *rest)
-    if not tracing():
-        return sums.total / count
-    primals = [head.hidden, *(head.weights[place] for place in sums.to_weights)]
-    to_hidden = mx.concatenate(sums.to_hidden, axis=1).reshape(head.hidden.shape)
-    gradients = [to_hidden, *sums.to_weights.values()]
+    defers = heads[0].logits.dtype == mx.float16
+    each, to_hiddens = [], []
+    for head, batch in zip(heads, batches):
+        cotangent, share = (mx.array(1.0), batch.share) if defers else (batch.share, None)
+        total, parts = mx.array(0.0), []
+        for hidden, inputs, *rest in chunks.cut(head.hidden, *_columns(batch)):
+            function = partial(_total, *rest)
+            value, part = chunks.value_and_gradient(function, hidden, inputs, cotangent, share)
+            total = total + value
+            parts.append(part)
+            # A compiled validation must not compute gradients for the sake of their order.
+            chunks.wait_for(total, alone=not training)
+        each.append(total * batch.share)
+        to_hiddens.append(mx.concatenate(parts, axis=1).reshape(head.hidden.shape))
+
+    gradients = [*to_hiddens, *chunks.to_weights.values()]
+    deferred = [batch.share if defers else mx.array(1.0) for batch in batches]
+    deferred += [mx.array(1.0)] * len(chunks.to_weights)
 
     def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
-        factor = cotangents[0] * backward_factor
-        return [(g * factor).astype(p.dtype) for p, g in zip(primals, gradients)]
+        factors = (cotangents[0] * share for share in deferred)
+        return [(g * f).astype(p.dtype) for p, g, f in zip(primals, gradients, factors)]
 
-    return with_vjp(primals, [sums.total / count], vjp)[0]
+    weights = [heads[0].weights[place] for place in chunks.to_weights]
+    primals = [*(head.hidden for head in heads), *weights]
+    return with_vjp(primals, [sum(each[1:], each[0])], vjp)[0], each
+
+
+def _columns(batch: Batch) -> list[mx.array]:
+    return [batch.inputs, batch.targets, batch.mask]

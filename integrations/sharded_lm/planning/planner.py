@@ -13,7 +13,7 @@ from mlx_lm.tuner import trainer
 
 from sharded_lm.compat.dry_run import compiled_step
 from sharded_lm.compat.reuse import varied
-from sharded_lm.head.loss import loss_by
+from sharded_lm.head.loss import loss
 from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.inputs.options import optimizer_keywords
 from sharded_lm.planning.outline import Outline
@@ -26,6 +26,7 @@ from sharded_optim.integration import (
     SetUp,
     costs,
     first_that_fits,
+    proofs_assumed,
 )
 from sharded_optim.testing import rehearse
 
@@ -128,14 +129,13 @@ class Planner:
         args = varied(args, shares=shares, offload=args.offload if stage else "none")
         key = _key(args, stage, skip_blocks, all_kept, batch[0].shape, without=("tokens",))
         if key not in self._peaks:
-            # The proof that a head can run in chunks needs values, so the plan assumes it.
-            ours = {"loss": partial(loss_by, lambda _: "")} if stage else {}
+            ours = {"loss": loss} if stage else {}
             estimate = self.estimate(args, stage)
             if all_kept:
                 estimate.keep_all()
             step = partial(compiled_step, self._build(args) | ours)
             self._built = None  # Tracing uses the model up.
-            with _collector_paused():
+            with _collector_paused(), proofs_assumed():
                 self._peaks[key] = estimate.peak(step, batch, skip_blocks)
         return self._peaks[key]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -14,6 +14,11 @@ from sharded_lm.training.position import Batches
 
 # mlx-lm pads a batch to one more than a multiple of this.
 _PAD = 32
+
+
+class Weighed(NamedTuple):
+    batch: Any
+    counts: bool  # Whether it has a target.
 
 
 def _targets(tokens: mx.array, lengths: np.ndarray) -> np.ndarray:
@@ -65,24 +70,22 @@ class Weighing:
             tokens, lengths = self._own_rows(*_unpacked(batch))
             yield _with_weight(tokens, lengths, float(_targets(tokens, lengths).any()))
 
-    def training(
-        self,
-        batches: Iterator[Any],
-        accumulation: int,
-        count_only: Callable[[float], None],
-        one_pass: float,
-    ) -> Iterator[Any]:
-        """The training batches. The first `one_pass` of them make one pass over the data.
-
-        `count_only` is told which share of the current update's micro-batches have a target.
-        """
-        missing = 0
+    def weighed(self, batches: Iterator[Any], one_pass: float) -> Iterator[Weighed]:
+        """The training batches. The first `one_pass` of them make one pass over the data."""
         for index, batch in enumerate(batches):
             counts = True
             if self._active:
                 batch, counts, empty_rows = self._weigh(batch)
                 if index < one_pass:
                     self.empty_rows += empty_rows
+            yield Weighed(batch, counts)
+
+    def for_steps(
+        self, weighed: Iterator[Weighed], accumulation: int, count_only: Callable[[float], None]
+    ) -> Iterator[Any]:
+        """`count_only` is told which share of the current update's micro-batches have a target."""
+        missing = 0
+        for index, (batch, counts) in enumerate(weighed):
             self.counted.append(counts)
             if index % accumulation == 0:
                 missing = 0

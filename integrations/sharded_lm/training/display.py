@@ -66,15 +66,18 @@ class Progress:
         self._marks = [(done, self._shown)]
         self._width = len(f"{iters:,}")
 
-    def stepped(self, iteration: int) -> None:
+    def stepped(self, iteration: int, computed: int) -> None:
+        """A fold has `computed` iterations ahead."""
         if len(self._marks) == 1:
-            self._marks.append((iteration, time.monotonic()))
+            self._marks.append((computed, time.monotonic()))
         if time.monotonic() - self._shown > _SECONDS_OF_SILENCE:
-            self.trained(iteration)
+            self.trained(iteration, computed)
 
-    def trained(self, iteration: int, loss: float | None = None, rate: float = 0) -> None:
-        first, then = next(mark for mark in reversed(self._marks) if mark[0] < iteration)
-        seconds = (time.monotonic() - then) / (iteration - first) * (self._iters - iteration)
+    def trained(
+        self, iteration: int, computed: int, loss: float | None = None, rate: float = 0
+    ) -> None:
+        first, then = next(mark for mark in reversed(self._marks) if mark[0] < computed)
+        seconds = (time.monotonic() - then) / (computed - first) * (self._iters - computed)
         figures = " " * 27 if loss is None else f"loss [bold]{loss:6.3f}[/]  {rate:8,.0f} tok/s"
         left = datetime.timedelta(seconds=round(seconds))
         self._line(iteration, f"{figures}  {_bar(iteration / self._iters)}  [grey50]{left} left[/]")

@@ -17,7 +17,7 @@ from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.hub import NetworkError
 from sharded_lm.compat.reuse import rebound, varied
-from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting
+from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting, limited
 from sharded_lm.compat.vocabulary import vocabulary_size
 from sharded_lm.head.loss import loss
 from sharded_lm.inputs import checks, data, options, trial
@@ -192,7 +192,9 @@ class Job:
         if self.args.row_shares:
             rows = checks.rows_by_rank(self.args.batch_size, cluster.size, self.args.row_shares)
         weighing = Weighing(loss, trainer.iterate_batches, cluster.rank, rows)
-        batches = ending_in_a_meeting(weighing.evaluation, keywords["num_batches"], cluster)
+        batches = ending_in_a_meeting(
+            limited(weighing.evaluation, keywords["num_batches"]), cluster
+        )
         keywords["num_batches"] = ALL_BATCHES
         value: float = trainer.evaluate(**keywords, loss=weighing.loss, iterate_batches=batches)
         if self.training:

@@ -29,7 +29,7 @@ class Position:
         self._key = random_words()
         _, words, *rest = _numpy_state()
         self._numpy = [words.astype("<u4").tobytes().hex(), *rest]
-        self._before_validation: Any = None
+        self._validates_anew = False
         self._shape = {
             "batch_size": args.batch_size,
             "grad_accumulation_steps": args.grad_accumulation_steps,
@@ -47,11 +47,10 @@ class Position:
         self.iteration, self._key = iteration, random_words()
 
     def validated(self) -> None:
-        """Undo the draws of a validation that an uninterrupted run would not have made."""
-        if self._before_validation:
-            np.random.set_state(self._before_validation)
+        """Undo MLX's draws in a validation that an uninterrupted run would not have made."""
+        if self._validates_anew:
             set_random_key(self._key)
-            self._before_validation = None
+            self._validates_anew = False
 
     def export(self) -> dict[str, Any]:
         """All ranks: what a checkpoint must hold."""
@@ -90,9 +89,11 @@ class Position:
         set_random_key(self._key)
         for batch in islice(batches, 1):
             # The trainer validates before its first step, where an uninterrupted run would not.
-            if self.valid_set and not self._validates(self.iteration + 1):
-                self._before_validation = _numpy_state()
+            anew = bool(self.valid_set) and not self._validates(self.iteration + 1)
+            self._validates_anew, before = anew, _numpy_state()
             yield batch
+            if anew:
+                np.random.set_state(before)
         yield from batches
 
     def _validates(self, iteration: int) -> bool:

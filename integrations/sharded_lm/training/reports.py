@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.tuner.callbacks import TrainingCallback
 
 from sharded_lm.training import display
-from sharded_lm.training.batches import Weighing
+from sharded_lm.training.feed import Feed
 from sharded_lm.training.metrics import REPORTING, Metrics
 from sharded_optim import ShardedOptimizer
 from sharded_optim.integration import Handle
@@ -19,16 +19,21 @@ class Reports(TrainingCallback):
         self,
         optimizer: ShardedOptimizer,
         metrics: Metrics,
-        weighing: Weighing,
+        feed: Feed,
         done: int,
         iters: int,
         wrapped: TrainingCallback | None,
         after_validation: Callable[[int, float], None],
     ) -> None:
         self.optimizer, self.cluster = optimizer, Handle(optimizer).cluster
-        self.metrics, self.weighing, self.done, self.wrapped = metrics, weighing, done, wrapped
+        self.metrics, self.done, self.wrapped = metrics, done, wrapped
+        self.feed, self.weighing = feed, feed.weighing
         self.after_validation, self.progress = after_validation, display.Progress(done, iters)
         self._empty_rows_noted = 0
+        self._seconds = 0.0  # Of all the steps that have been reported.
+
+    def stepped(self, iteration: int) -> None:
+        self.progress.stepped(iteration, self.done + self.feed.computed(iteration - self.done))
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
         counted, self.weighing.counted = self.weighing.counted, []
@@ -37,7 +42,12 @@ class Reports(TrainingCallback):
         share = sum(counts) / (len(counted) * len(counts))
         iteration = train_info["iteration"] + self.done
         loss = train_info["train_loss"] / share if share else math.nan
-        self.progress.trained(iteration, loss, train_info["tokens_per_second"])
+        computed = self.feed.computed(train_info["iteration"])
+        if self.feed.folds:
+            train_info = train_info | self._even_speeds(train_info, computed)
+        self.progress.trained(
+            iteration, self.done + computed, loss, train_info["tokens_per_second"]
+        )
         self.metrics.add(
             {
                 "iteration": iteration,
@@ -55,6 +65,16 @@ class Reports(TrainingCallback):
             self.wrapped.on_train_loss_report(
                 train_info | {"iteration": iteration, "train_loss": loss}
             )
+
+    def _even_speeds(self, train_info: dict[str, Any], computed: int) -> dict[str, float]:
+        """Since the run began, because a fold takes all its time in its first step."""
+        self._seconds += self.feed.args.steps_per_report / train_info["iterations_per_second"]
+        steps_a_second = computed / self._seconds
+        tokens_a_step = train_info["trained_tokens"] / train_info["iteration"]
+        return {
+            "iterations_per_second": steps_a_second,
+            "tokens_per_second": tokens_a_step * steps_a_second,
+        }
 
     def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
         iteration, loss = val_info["iteration"] + self.done, val_info["val_loss"]

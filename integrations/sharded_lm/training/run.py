@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import math
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,18 +12,19 @@ from sharded_lm.compat.adapters import merged
 from sharded_lm.compat.console import stock_display_off
 from sharded_lm.compat.datasets import digest_of
 from sharded_lm.compat.saves import Period
-from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting
+from sharded_lm.compat.validation import ALL_BATCHES
 from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.training import display
 from sharded_lm.training.batches import Weighing
 from sharded_lm.training.checkpointer import Checkpointer
 from sharded_lm.training.departure import telling_what_is_safe
+from sharded_lm.training.feed import Feed, Finished, fold_size
 from sharded_lm.training.metrics import Metrics
 from sharded_lm.training.output import Output
 from sharded_lm.training.position import Position
 from sharded_lm.training.reports import Reports
 from sharded_lm.training.signals import stopping_gently
-from sharded_optim.integration import Cluster, Handle
+from sharded_optim.integration import Cluster, CompileOff, Handle
 
 _STARTING = "starting to train"
 _SHARED_ARGS = (
@@ -39,10 +39,6 @@ _SHARED_ARGS = (
 )
 
 
-class _Finished(Exception):
-    """Leaves the trainer before its final save, which would write placeholders."""
-
-
 @dataclass(frozen=True)
 class Settings:
     """The options that we add to the trainer's. `sharded_lm.train` documents them."""
@@ -53,6 +49,8 @@ class Settings:
     row_shares: Sequence[float] | None
     # Whether the main weights file has the adapters merged into their layers.
     merges: bool = False
+    # With tiles: the most micro-batches to fold, if a plan has found that not all would fit.
+    fold: int | None = None
 
 
 class Run:
@@ -129,42 +127,29 @@ class Run:
 
     def _call_trainer(self) -> None:
         args = copy.copy(self.args)
-        weighing = self.weighing
-        callback = self.stock["training_callback"]
-        self.reports = Reports(
-            self.optimizer, self.metrics, weighing, self.done, args.iters, callback, self._validated
-        )
         args.iters -= self.done
         args.steps_per_eval = self._continued(args.steps_per_eval)
         args.steps_per_report = self._continued(args.steps_per_report)
         args.steps_per_save = Period(args.steps_per_save, self._after_step)
-        validation_batches = ending_in_a_meeting(
-            weighing.evaluation, args.val_batches, self.cluster
-        )
+        fold = fold_size(self.handle, self.stock, self.settings.fold)
+        feed = Feed(self.handle, args, self.weighing, self.position, fold)
         args.val_batches = ALL_BATCHES
-
-        def training_batches(**options: Any) -> Iterator[Any]:
-            rows = options["dataset"]
-            one_pass = len(rows) // args.batch_size if isinstance(rows, Sized) else math.inf
-            drawn = self.position.batches(weighing.draw, **options)
-            yield from weighing.training(
-                drawn, args.grad_accumulation_steps, self.handle.count_only, one_pass
-            )
-            raise _Finished
-
-        def batches(**options: Any) -> Iterator[Any]:
-            if options.get("loop"):
-                return training_batches(**options)
-            return validation_batches(**options)
-
-        ours: dict[str, Any] = {
-            "args": args,
-            "iterate_batches": batches,
-            "loss": weighing.loss,
-            "training_callback": self.reports,
-        }
-        with contextlib.ExitStack() as held, contextlib.suppress(_Finished):
+        callback = self.stock["training_callback"]
+        self.reports = Reports(
+            self.optimizer,
+            self.metrics,
+            feed,
+            self.done,
+            self.args.iters,
+            callback,
+            self._validated,
+        )
+        ours: dict[str, Any] = {"args": args, "iterate_batches": feed.batches, "loss": feed.loss}
+        ours["training_callback"] = self.reports
+        with contextlib.ExitStack() as held, contextlib.suppress(Finished):
             held.callback(self.handle.count_only, 1)
+            if fold > 1:
+                held.callback(CompileOff().end)
             if self.cluster.rank == 0:
                 held.enter_context(stock_display_off())
             trainer.train(**self.stock | ours)
@@ -204,7 +189,7 @@ class Run:
         accumulation = self.args.grad_accumulation_steps
         iteration = step + self.done
         updated = step % accumulation == 0
-        self.reports.progress.stepped(iteration)
+        self.reports.stepped(iteration)
         if updated:
             self.position.updated(iteration)
         self.stopped = updated and self.cluster.stopping and iteration < self.args.iters
@@ -216,7 +201,7 @@ class Run:
         if updated and min(until_save, self.args.iters - iteration) < accumulation:
             self.checkpointer.save()
         if self.stopped or iteration == self.args.iters:
-            raise _Finished
+            raise Finished
         return 1  # The remainder of `step % steps_per_save`: the trainer saves only at 0.
 
 

@@ -28,7 +28,7 @@ class Positions:
                 out = self._tiled(base, module, args) if not kwargs else None
                 return base.__call__(module, *args, **kwargs) if out is None else out
 
-            members = {"__call__": call, "_proxy_of": (base,)}
+            members = {"__call__": call, "_proxy_of": (base, None)}
             self._classes[base] = type(base.__name__, (base,), members)
         return self._classes[base]
 

@@ -39,6 +39,10 @@ def proofs_assumed() -> Iterator[None]:
         _assumed.reset(token)
 
 
+def proofs_are_assumed() -> bool:
+    return _assumed.get()
+
+
 class Proofs:
     """Remembers each verdict for as long as the module, its code and its arguments are alike."""
 
@@ -47,7 +51,7 @@ class Proofs:
 
     def why_not(self, call: Call, inputs: Arrays, weights: Arrays, cuts: Cuts) -> str:
         """Empty if cutting these inputs along this axis changes nothing."""
-        if _assumed.get():
+        if proofs_are_assumed():
             return ""
         shapes = _short_shapes(inputs, cuts)
         kinds = [(shape, str(a.dtype)) for shape, a in zip(shapes, inputs)]

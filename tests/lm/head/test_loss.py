@@ -13,18 +13,19 @@ from mlx_lm.tuner.trainer import default_loss, train
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import sharded_lm
+from sharded_lm.head import chunks
 from sharded_lm.head import loss as chunked
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
 from tests.support.marks import needs_standin
 from tests.support.parity import assert_same_run, loop_run, trainer_run
-from tests.support.skipping import SKIPPING, assume_head_is_proved
+from tests.support.skipping import SKIPPING, assume_proofs
 from tests.zoo.configs import CONFIGS, UNTRAINABLE, build
 
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(chunked, "_FEWEST_TOKENS", 5)
+    monkeypatch.setattr(chunks, "_FEWEST_TOKENS", 5)
 
 
 def adapted(model, keys, dropout=0.0, dora=False):
@@ -87,7 +88,7 @@ def test_each_kind_of_head_gives_stocks_weights(name):
 
 def test_the_comparison_notices_a_chunk_that_is_left_out(monkeypatch):
     real = chunked._total
-    monkeypatch.setattr(chunked, "_total", lambda *a: real(*a) * (a[2].shape[1] != 6))
+    monkeypatch.setattr(chunked, "_total", lambda *a: real(*a) * (a[1].shape[1] != 6))
     with pytest.raises(AssertionError):
         assert_trains_as_stock(HEADS["tied"], stages=[0])
 
@@ -157,7 +158,7 @@ def test_a_layer_of_the_head_with_a_constant_input_is_trained():
 
 
 def under_the_trainer():
-    chunked._FEWEST_TOKENS = 16
+    chunks._FEWEST_TOKENS = 16
 
     def ours(*args, **keywords):
         train(*args, loss=sharded_lm.loss, **keywords)
@@ -203,7 +204,7 @@ def test_at_2048_tokens_it_adds_less_than_a_quarter_of_the_logits(training, monk
 
 def logits_arrays_added(words, width):
     """On a rank: by a pass over 2,048 tokens, with a trained head and then with a frozen one."""
-    assume_head_is_proved()
+    assume_proofs()
     model, added = models.llama(1, width, tied=False, dtype=mx.bfloat16, vocab=words), []
     skip_blocks(model)
     model.model.embed_tokens.freeze()

@@ -9,7 +9,7 @@ import pytest
 from mlx_lm.tuner.trainer import default_loss
 
 import sharded_lm
-from sharded_lm.head import loss as chunked
+from sharded_lm.head import chunks, split
 from sharded_lm.head.proof import why_inseparable
 from sharded_lm.head.twin import backbone_of
 from sharded_lm.head.verdicts import HeadCode
@@ -26,7 +26,7 @@ HOOKS = {}
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(chunked, "_FEWEST_TOKENS", 5)
+    monkeypatch.setattr(chunks, "_FEWEST_TOKENS", 5)
 
 
 def mixed(logits, mixes):
@@ -114,7 +114,7 @@ def test_a_changed_head_gives_the_plain_losss_weights(name, first_changed):
         assert [reason in str(warning.message) for warning in caught] == ([True] if reason else [])
 
 
-def test_a_head_that_stays_the_same_is_proved_once():
+def test_a_head_that_stays_the_same_is_proved_once(monkeypatch):
     proofs = []
 
     def prove(head):
@@ -122,8 +122,9 @@ def test_a_head_that_stays_the_same_is_proved_once():
         return proofs[-1]
 
     def value(*args):
-        return chunked.loss_by(prove, *args)[0]
+        return sharded_lm.loss(*args)[0]
 
+    monkeypatch.setattr(split, "why_inseparable", prove)
     loop_run(models.llama(2), optim.SGD(0.1), 3, loss=value, batch=batch)
     assert proofs == [""]
 
