@@ -7,11 +7,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten
 from mlx_lm import lora, utils
 from mlx_lm.tuner import trainer
 
 from sharded_lm.compat.attention import attention_that_trains
+from sharded_lm.compat.recurrence import recurrence_that_fits
 from sharded_lm.compat.reuse import rebound, upstream_changed, varied
 
 _PRINTING = ("print_lora_run_header", "print_trainable_parameters", "save_config")
@@ -66,11 +68,17 @@ def tensors_from_config(folder: Path) -> dict[str, mx.array]:
 
 def compiled_step(keywords: dict[str, Any], optimizer: Any) -> tuple[Any, ...]:
     def leave(step: Any, inputs: Any, outputs: Any) -> None:
-        def as_trained(*arguments: Any) -> Any:
-            with attention_that_trains(keywords["model"], keywords["args"].max_seq_length):
-                return step(*arguments)
+        compiled = mx.compile(step, inputs, outputs)
 
-        raise _Compiled(mx.compile(as_trained, inputs, outputs), outputs)
+        def as_trained(*arguments: Any) -> Any:
+            with (
+                attention_that_trains(keywords["model"], keywords["args"].max_seq_length),
+                # Only stage 0 is traced with one of MLX's own optimizers.
+                recurrence_that_fits(keywords["model"], not isinstance(optimizer, Optimizer)),
+            ):
+                return compiled(*arguments)
+
+        raise _Compiled(as_trained, outputs)
 
     mx.enable_compile()  # An uncompiled update would evaluate the step.
     try:

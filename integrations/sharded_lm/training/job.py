@@ -16,6 +16,7 @@ from mlx_lm.utils import load
 from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.hub import NetworkError
+from sharded_lm.compat.recurrence import recurrence_that_fits
 from sharded_lm.compat.reuse import rebound, varied
 from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting, limited
 from sharded_lm.compat.vocabulary import vocabulary_size
@@ -133,7 +134,10 @@ class Job:
         train_model(varied(args, resume_adapter_file=None), *rest)
 
     def _train(self, model: Module, optimizer: Optimizer, **keywords: Any) -> None:
-        with attention_that_trains(model, self.args.max_seq_length):
+        with (
+            attention_that_trains(model, self.args.max_seq_length),
+            recurrence_that_fits(model, sharded=self.args.zero_stage != 0),
+        ):
             self._train_model(model, optimizer, keywords)
 
     def _train_model(self, model: Module, optimizer: Optimizer, keywords: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.callbacks import TrainingCallback
 
 from sharded_lm.compat.attention import attention_that_trains
+from sharded_lm.compat.recurrence import recurrence_that_fits
 from sharded_lm.training import folder
 from sharded_lm.training.position import Batches
 from sharded_lm.training.run import Run, Settings
@@ -61,6 +62,7 @@ def train(
                 folder.write_adapter_config(model, weights)
             trainer.train(**stock)
             return
+        held.enter_context(recurrence_that_fits(model, sharded=True))
         cluster = Handle(optimizer).cluster
         with cluster.together("claiming the output folder"):
             if cluster.rank == 0:
