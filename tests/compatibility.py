@@ -48,6 +48,19 @@ so in blocks as small as these one held weight can hold the rest. At width 256, 
 nemotron_h release over 80%.""",
     ),
     (
+        "Recurrent layers",
+        "mlx-lm architecture",
+        """mlx-lm trains the gated delta rule with a loop that keeps a state for every token.
+`sharded_lm.lora` and `sharded_lm.train` compute it in chunks of 64 tokens instead, in [memory that
+is small and linear in the row](benchmarks.md#recurrent-layers). They replace `gated_delta_ops` in
+`mlx_lm.models.gated_delta` for the length of the run, after a trial of its values and gradients.
+If the trial fails they warn and keep the loop. An mlx-lm that no longer loops is left alone.
+
+The loop stays at `zero_stage: 0`, with a plain optimizer, under any other trainer, and in other
+kinds of recurrent layer, such as Mamba's. Chunks were run on the CPU and on a stand-in for Metal.
+MLX's own Metal kernel for this rule is not used in training.""",
+    ),
+    (
         "The plain loss",
         "mlx-lm architecture",
         """`sharded_lm.loss` gives stock's loss and gradients for every architecture above. For

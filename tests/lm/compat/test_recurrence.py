@@ -19,10 +19,12 @@ from sharded_lm.compat import delta_proofs, delta_rule
 from sharded_lm.compat.delta_rule import in_spans
 from sharded_lm.compat.recurrence import recurrence_that_fits
 from sharded_lm.planning.planner import Planner
+from sharded_optim.gather.tiles import blocks
 from sharded_optim.layout.surroundings import Surroundings
+from sharded_optim.testing import run_ranks
 from tests.support import models
 from tests.support.marks import slow
-from tests.support.parity import assert_same_weights, read_files, wrap
+from tests.support.parity import assert_same_run, assert_same_weights, read_files, trainer_run, wrap
 from tests.support.tiny_model import CONFIG, DATA, write_model
 from tests.zoo.configs import build
 
@@ -232,14 +234,17 @@ class Rules(TrainingCallback):
         self.seen.add(gated_delta.gated_delta_ops)
 
 
+def rows():
+    rng = np.random.default_rng(0)
+    return [(rng.integers(1, 50, size).tolist(), 5) for size in (70, 75, 81, 90)]
+
+
 def saved_by(train, stage, folder, checkpoint=False, **keywords):
     model = build("qwen3_5")
     # The trainer's checkpointing changes the blocks' class for good.
     block = type("Block", (type(model.layers[0]),), {})
     for layer in model.layers:
         layer.__class__ = block
-    rng = np.random.default_rng(0)
-    rows = [(rng.integers(1, 50, size).tolist(), 5) for size in (70, 75, 81, 90)]
     folder.mkdir()
     args = trainer.TrainingArgs(
         batch_size=2,
@@ -249,7 +254,7 @@ def saved_by(train, stage, folder, checkpoint=False, **keywords):
     )
     np.random.seed(0)
     optimizer, rules = wrap(optim.SGD(0.1), model, stage, **keywords), Rules()
-    train(model, optimizer, rows, None, args=args, training_callback=rules)
+    train(model, optimizer, rows(), None, args=args, training_callback=rules)
     assert rules.seen == {in_spans if stage else LOOP}
     return read_files(folder)["adapters.safetensors"][1]
 
@@ -265,6 +270,37 @@ def stocks(tmp_path_factory):
 def test_saved_weights_equal_stocks(stage, checkpoint, hybrid, stocks, tmp_path):
     got = saved_by(sharded_lm.train, stage, tmp_path / "run", checkpoint)
     assert_same_weights(got, stocks, models.weights_of(hybrid))
+    assert gated_delta.gated_delta_ops is LOOP
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("tile_tokens", "checkpoint"), [(96, False), (40, True)], ids=["by rows", "by positions too"]
+)
+def test_recurrent_blocks_are_tiled(tile_tokens, checkpoint, hybrid, stocks, tmp_path, monkeypatch):
+    tiles, in_tiles = [], blocks.in_tiles
+
+    def counting(tasks, *rest):
+        tiles.extend(len(task.cuts.slices) for task in tasks)
+        return in_tiles(tasks, *rest)
+
+    monkeypatch.setattr(blocks, "in_tiles", counting)
+    got = saved_by(sharded_lm.train, 3, tmp_path / "run", checkpoint, tile_tokens=tile_tokens)
+    assert_same_weights(got, stocks, models.weights_of(hybrid))
+    assert set(tiles) == {2} and len(tiles) >= len(hybrid.layers)
+
+
+def test_two_ranks_save_stocks_weights(tmp_path):
+    def run(stage, train):
+        copies = [build("qwen3_5"), build("qwen3_5")]
+        keywords = {"train": train, "data": rows(), "iters": 2}
+        folder = tmp_path / str(stage)
+        return run_ranks(
+            2, lambda _: trainer_run(copies.pop(), optim.SGD(0.1), stage, folder, **keywords)
+        )
+
+    for got, want in zip(run(3, sharded_lm.train), run(0, trainer.train)):
+        assert_same_run(got, want)
     assert gated_delta.gated_delta_ops is LOOP
 
 
