@@ -22,6 +22,8 @@ from .compat.library import drops_out, is_mlx_method, schedules
 from .compat.loads import finish_loads
 from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
+from .disk.direct import Reader
+from .disk.places import Copies, Loads, Place
 from .disk.scratch import locked
 from .disk.speed import measure_disk
 from .distributed.cluster import Cluster
@@ -42,6 +44,7 @@ from .plan.choice import Forecast, SetUp, first_that_fits
 from .plan.memory import Costs, costs, machine_memory, size_text
 from .plan.rules import inner_optimizers
 from .simulate.estimate import Estimate, Peak
+from .simulate.forward import added_bytes
 from .startup import FOR_RUNNING
 from .state import progress
 from .state.integrity import uninterrupted
@@ -51,17 +54,22 @@ __all__ = [
     "FOR_RUNNING",
     "Cluster",
     "CompileOff",
+    "Copies",
     "Costs",
     "Estimate",
     "Forecast",
     "Handle",
+    "Loads",
     "MemoryLimit",
     "Partition",
     "Peak",
+    "Place",
     "Plan",
     "RankWarning",
+    "Reader",
     "SetUp",
     "StepListener",
+    "added_bytes",
     "as_call_of",
     "costs",
     "declared",

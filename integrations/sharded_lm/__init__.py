@@ -1,4 +1,4 @@
-"""sharded-optim for mlx-lm: `train`, the losses, and the `lora`, `plan` and `fuse` commands."""
+"""sharded-optim for mlx-lm: `train`, the losses, and the commands, such as `lora` and `plan`."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any

@@ -16,14 +16,16 @@ from mlx_lm import load
 from mlx_lm.tuner import trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from sharded_lm import fuse, lora
+from sharded_lm import fuse, generate, lora
 from sharded_lm.compat import saves
 from sharded_lm.training import feed, job
+from sharded_lm.generating import loading as generating
 from sharded_optim import ShardedOptimizer
 from sharded_optim.checkpoint import tensorfile
 from sharded_optim.disk import source, spill
 from sharded_optim.distributed.collectives import Collectives
 from sharded_optim.state import loading
+from tests.lm.generating.test_generate import write
 from tests.support import cluster, models, parity
 from tests.support.marks import needs_standin, slow
 from tests.support.tiny_model import DATA, write_model
@@ -224,4 +226,18 @@ def test_fusing_keeps_no_gpu_waiting_for_the_disk(control, longest_wait, tmp_pat
     flags = f"--model {model} --data {DATA} --train --iters 1 --num-layers 1 --zero-stage 3"
     lora.run([*flags.split(), "--adapter-path", str(adapters)])
     waited = longest_wait(1, SLOW_DISK, fuse_adapters, model, adapters, control)
+    assert (waited > LONGEST_WAIT) == control
+
+
+def generate_text(model, control):
+    if control:
+        generating.finish_loads = lambda arrays: None
+    generate.main(["--model", model, "--max-tokens", "2", "--memory-budget", "12MB"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("control", [False, True])
+def test_generating_keeps_no_gpu_waiting_for_the_disk(control, longest_wait, tmp_path):
+    model = write(tmp_path / "model", "cut experts", num_hidden_layers=2)
+    waited = longest_wait(1, SLOW_DISK, generate_text, str(model), control)
     assert (waited > LONGEST_WAIT) == control

@@ -69,8 +69,8 @@ def check_adapter_folder(folder: str) -> None:
         )
 
 
-def load_adapters(model: Module, folder: str) -> None:
-    """A run's folder, as `mlx_lm.load` reads it."""
+def load_adapters(model: Module, folder: str) -> Weights:
+    """A run's folder, as `mlx_lm.load` reads it. Returns the tensors of its file."""
     flag = "--adapter-path"
     check_adapter_folder(folder)
     config, file = Path(folder, CONFIG), Path(folder, WEIGHTS)
@@ -96,6 +96,7 @@ def load_adapters(model: Module, folder: str) -> None:
         if missing and missing != names:
             raise InputError(f"{where} lacks {_some(missing)}; {fix}")
     model.load_weights(list(weights.items()), strict=False)
+    return weights
 
 
 def _check_fit(weights: Weights, parameters: Weights, where: str, fix: str) -> None:
