@@ -18,8 +18,13 @@ _SHARE_OF_FREE = 0.9
 # Of the memory beyond the least, this much may go on speed in place of weights.
 _SHARE_FOR_SPEED = 0.05
 _CPU_CACHE_BYTES = 2**25
+# Loading and tracing leave memory in use that MLX does not count: about half a megabyte a block.
+_HOST_BYTES = 2**26
+_MOST_SHARE_FOR_HOST = 0.25
 # Metal rounds a larger buffer up to whole pages.
 _PAGE_BYTES = 2**14
+# For that in activations, and for buffers from its cache, which may be two pages too large.
+_SPARE_PAGES = 32
 
 
 @dataclass
@@ -42,6 +47,7 @@ def share_out(
     if on_gpu:
         sizes = [array.nbytes for array in others] + [n for layer in layers for n in layer.sizes]
         fixed += sum(-nbytes % _PAGE_BYTES for nbytes in sizes if nbytes > _PAGE_BYTES)
+        fixed += _SPARE_PAGES * _PAGE_BYTES
     held = {layer: nbytes for own in needs for layer, nbytes in own.held.items()}
     read = {layer: nbytes for own in needs for layer, nbytes in own.read.items()}
     costs = [Cost(layer.nbytes, held.get(layer, 0), read.get(layer, 0)) for layer in layers]
@@ -53,7 +59,8 @@ def share_out(
     if budget < least:
         raise _too_small(asked, budget, least, sum(own.cache for own in needs), working)
 
-    room = budget - fixed - working
+    for_host = min(_HOST_BYTES, int((budget - least) * _MOST_SHARE_FOR_HOST))
+    room = budget - fixed - working - for_host
     beyond_all_weights = room - sum(cost.whole for cost in costs)
     for_speed = beyond_all_weights
     if beyond_all_weights < 0:

@@ -21,7 +21,9 @@ from sharded_optim.integration import added_bytes
 # The package `mlx_lm` has a function of this module's name.
 stock: Any = importlib.import_module("mlx_lm.generate")
 # For activations that Python's variables keep alive, and that no layer takes or gives.
-_ACTIVATION_MARGIN = 1.3
+_ACTIVATION_MARGIN = 1.5
+# That of mlx-lm's earlier releases, whose command has no flag for it.
+_PREFILL_STEP = 2048
 # Sampling sorts and sums the logits in float32.
 _SAMPLING_BYTES_PER_LOGIT = 40
 
@@ -98,7 +100,7 @@ class _Trace:
         self._before: list[mx.array] = []
 
     def run(self, prompt: int, new: int, width: int) -> Needs:
-        step = self._options["prefill_step_size"]
+        step = self._options.get("prefill_step_size", _PREFILL_STEP)
         chunks = [min(step, prompt - 1 - start) for start in range(0, prompt - 1, step)]
         prompt_peak = largest_cache = 0
         for index, tokens in enumerate(chunks):

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import zlib
 from collections import namedtuple
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -19,14 +18,14 @@ from mlx.utils import tree_flatten
 from mlx_lm import cache_prompt, utils
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from sharded_lm import generate
+from sharded_lm import generate, lora
 from sharded_lm.generating import budget, session, streaming
 from sharded_lm.generating.needs import stock
 from sharded_optim.disk import direct
 from sharded_optim.plan.sizes import parse_size
 from tests.support import cluster
-from tests.support.marks import needs_standin, slow
-from tests.support.tiny_model import write_model
+from tests.support.marks import ON_STANDIN, needs_standin, slow
+from tests.support.tiny_model import DATA, write_model
 
 Printed = namedtuple("Printed", "out err")
 SMALL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 8}
@@ -237,6 +236,17 @@ def test_text_with_adapters_equals_stock(kind, tuning, keys, models, ours, their
     assert ours(argv, nbytes).out == theirs(argv) != theirs(flags(models(kind)))
 
 
+@pytest.mark.slow
+def test_text_with_a_runs_merged_layers_equals_stock(ours, theirs, tmp_path, capsys):
+    base, out = write(tmp_path / "base", "dense", torch_dtype="bfloat16"), tmp_path / "out"
+    run = f"--model {base} --data {DATA} --train --iters 1 --batch-size 1 --val-batches 1"
+    lora.run(f"{run} --learning-rate 0.01 --trainable lm_head --adapter-path {out}".split())
+    capsys.readouterr()
+    assert "model.layers.7.mlp.up_proj.weight" in mx.load(str(out / "adapters.safetensors"))
+    argv = flags(base, "--adapter-path", out)
+    assert ours(argv, size_of(base) // 2).out == theirs(argv) != theirs(flags(base))
+
+
 @pytest.mark.parametrize(
     ("kind", "more"),
     [
@@ -268,6 +278,7 @@ def test_a_draft_model_shares_the_budget(models, ours, theirs):
     assert ours(argv, 2 * size_of(models("dense")) // 3).out == theirs(argv)
 
 
+@pytest.mark.slow
 def test_a_saved_prompt_is_continued(models, ours, theirs, tmp_path, monkeypatch, capsys):
     saved = ["--prompt-cache-file", str(tmp_path / "prompt.safetensors")]
     argv = ["cache", "--model", str(models("dense")), "--prompt", "one two three", *saved]
@@ -290,7 +301,7 @@ def bytes_read(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("kind", ["experts", "quantized stacked experts"])
+@pytest.mark.parametrize("kind", [slow("experts"), "quantized stacked experts"])
 def test_a_token_reads_at_most_a_quarter_of_the_experts(kind, models, ours, bytes_read):
     weights = mx.load(str(models(kind) / "model.safetensors"))
     experts = sum(w.nbytes for name, w in weights.items() if re.search("switch_mlp|experts", name))
@@ -338,6 +349,7 @@ def test_bad_input_gets_one_line(more, told, models):
     assert told in refusal(flags(models("dense"), *more))
 
 
+@pytest.mark.slow
 def test_it_runs_as_a_module(models, theirs):
     argv = flags(models("dense"))
     command = [sys.executable, "-m", "sharded_lm.generate", *argv, "--memory-budget", "3MB"]
@@ -374,7 +386,9 @@ def test_the_resident_size_stays_near_a_third_of_the_model(kind, layers, tmp_pat
     argv = flags(folder, "-m", 3, "--ignore-chat-template")
     third = size_of(folder) // 3
     budgeted = [*argv, "--memory-budget", str(third)]
-    text, resident, peak = cluster.launch(1, growth, tmp_path, budgeted, True)[0]
+    # Metal gives a freed buffer back to the system. The stand-in's would leave a hole in the heap.
+    env = {"MALLOC_MMAP_THRESHOLD_": "65536"} if ON_STANDIN else {}
+    text, resident, peak = cluster.launch(1, growth, tmp_path, budgeted, True, env=env)[0]
     their_text, their_resident, _ = cluster.launch(1, growth, tmp_path, argv, False)[0]
     print(f"budget {third}, MLX {peak}, resident {resident}, stock resident {their_resident}")
     assert text == their_text
@@ -382,16 +396,18 @@ def test_the_resident_size_stays_near_a_third_of_the_model(kind, layers, tmp_pat
     assert resident < 1.2 * third < their_resident
 
 
-def in_a_third(folder, control):
+def command(argv, control):
     if control:
         session.MemoryLimit = lambda _: contextlib.nullcontext()
-    generate.main(flags(folder, "--memory-budget", size_of(Path(folder)) // 3))
+    generate.main(argv)
 
 
 @needs_standin
 @pytest.mark.parametrize("control", [False, slow(True)])
 def test_the_budget_covers_the_cache_of_a_gpu(control, models, tmp_path):
-    folder, log = models("stacked experts"), tmp_path / "log.jsonl"
-    cluster.launch(1, in_a_third, tmp_path, str(folder), control, env={"MLX_STANDIN_LOG": str(log)})
-    footprint = json.loads(log.read_text())["footprint"]
-    assert (footprint > size_of(folder) // 3) == control
+    # A short prompt uses another number of experts in each layer, so few buffers are used again.
+    argv = flags(models("stacked experts"), "--prompt", "one two " * 3)
+    least, log = least_of(argv), tmp_path / "log.jsonl"
+    argv += ["--memory-budget", str(least)]
+    cluster.launch(1, command, tmp_path, argv, control, env={"MLX_STANDIN_LOG": str(log)})
+    assert (json.loads(log.read_text())["footprint"] > least) == control
