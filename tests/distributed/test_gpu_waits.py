@@ -18,8 +18,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from sharded_lm import fuse, generate, lora
 from sharded_lm.compat import saves
-from sharded_lm.training import feed, job
 from sharded_lm.generating import loading as generating
+from sharded_lm.training import feed, job
 from sharded_optim import ShardedOptimizer
 from sharded_optim.checkpoint import tensorfile
 from sharded_optim.disk import source, spill

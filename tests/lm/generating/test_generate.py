@@ -114,7 +114,7 @@ def printed(capsys, monkeypatch):
 
     def take():
         out, err = capsys.readouterr()
-        checksum = zlib.crc32(np.array(mx.concatenate(seen)))
+        checksum = zlib.crc32(np.array(mx.concatenate(seen).astype(mx.float32)))
         seen.clear()
         return Printed(f"{out}{checksum}", err)
 
@@ -240,7 +240,8 @@ def test_text_with_adapters_equals_stock(kind, tuning, keys, models, ours, their
 def test_text_with_a_runs_merged_layers_equals_stock(ours, theirs, tmp_path, capsys):
     base, out = write(tmp_path / "base", "dense", torch_dtype="bfloat16"), tmp_path / "out"
     run = f"--model {base} --data {DATA} --train --iters 1 --batch-size 1 --val-batches 1"
-    lora.run(f"{run} --learning-rate 0.01 --trainable lm_head --adapter-path {out}".split())
+    run += f" --num-layers 4 --learning-rate 0.01 --trainable lm_head --adapter-path {out}"
+    lora.run(run.split())
     capsys.readouterr()
     assert "model.layers.7.mlp.up_proj.weight" in mx.load(str(out / "adapters.safetensors"))
     argv = flags(base, "--adapter-path", out)
