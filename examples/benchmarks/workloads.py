@@ -27,7 +27,6 @@ WORKLOADS = {
     "speed": Workload(12, 512, 1536, 22000, 8, tokens=128),
     "memory": Workload(48, 256, 1024, 1024, 4, tokens=32),
     "depth": Workload(12, 256, 1024, 256, 4, tokens=32),
-    "overlap": Workload(12, 512, 1536, 512, 8, tokens=256),
     "qwen3-4b": Workload(36, 2560, 9728, 151936, 32, 4, 8, 128, "qwen3", "bfloat16"),
 }
 MARK = "RESULT "

@@ -1,0 +1,129 @@
+"""Runs of `sharded_lm.lora` on the stand-in for Metal, with a Mac's speeds.
+
+Its GPU allocates for large kernels, skips their arithmetic and takes the time that they would. The
+link, the disk and the host are real. A slowed link needs root, and the disk is a RAM disk.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import mlx.core as mx
+import psutil
+
+from examples.benchmarks.hosts import Host, launch, slow_link
+from sharded_lm import lora
+from sharded_lm.training.run import Run
+from tests.support.cluster import ROOT
+from tests.support.skipping import SKIPPING, assume_proofs
+from tests.support.tiny_model import write_model
+
+MARK = "measured: "
+# 0.30B parameters.
+MODEL = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24}
+MODEL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 32000}
+MODEL |= {"torch_dtype": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Speeds:
+    tflops: float = 4.5
+    link_gbits: float | None = None  # With a link there are two ranks.
+    disk: float = 3e9
+
+    @property
+    def ranks(self):
+        return 2 if self.link_gbits else 1
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Of one update in the steady state, on rank 0."""
+
+    seconds: float
+    compute: float  # The GPU's busy seconds: those of the whole run, over its updates.
+    sent: float
+    read: float
+    written: float
+    peak: int
+
+
+class Bench:
+    """A folder on the RAM disk, with the models and the libraries that runs share."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self._models = {}
+        self._preloads = []
+        for source in ("examples/benchmarks/sleeper.cpp", "tests/standin/disk_rate.cpp"):
+            self._preloads.append(str(self.folder / f"{Path(source).stem}.so"))
+            compiler = ["g++", "-shared", "-fPIC", ROOT / source, "-o", self._preloads[-1]]
+            subprocess.run(compiler, check=True)
+
+    def inputs(self, lengths, **config):
+        """The flags for a model, and for rows that have about these numbers of tokens."""
+        key = json.dumps(config, sort_keys=True)
+        if key not in self._models:
+            folder = self.folder / f"model{len(self._models)}"
+            self._models[key] = write_model(folder, zeros=True, **config)
+        data = Path(tempfile.mkdtemp(dir=self.folder))
+        # The tokenizer has no merges for this character, and adds one token at the end.
+        rows = (json.dumps({"text": "~" * (tokens - 1)}) + "\n" for tokens in lengths)
+        (data / "train.jsonl").write_text("".join(rows))
+        return ["--train", "--model", str(self._models[key]), "--data", str(data)]
+
+    def run(self, flags, speeds):
+        with contextlib.ExitStack() as stack:
+            out = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
+            hosts = [Host()]
+            if speeds.link_gbits:
+                hosts = stack.enter_context(slow_link(f"{speeds.link_gbits}gbit"))
+            env = SKIPPING | {"MLX_STANDIN_DELAY": 0, "MLX_STANDIN_TFLOPS": speeds.tflops}
+            env |= {"DISK_RATE": speeds.disk, "LD_PRELOAD": " ".join(self._preloads)}
+            env |= {"MLX_STANDIN_LOG": out / "log", "MLX_STANDIN_MEMORY": 2**35}
+            places = ["--adapter-path", out / "adapters", "--offload-dir", out]
+            command = ["env", *(f"{name}={value}" for name, value in env.items())]
+            command += [sys.executable, "-m", __name__, *flags, *places, "--keep-checkpoints", 0]
+            output = launch(hosts, list(map(str, command)), 900)
+            log = [json.loads(line) for line in (out / "log").read_text().splitlines()]
+        found = json.loads(output.partition(MARK)[2].splitlines()[0])
+        compute = max(line["busy_seconds"] for line in log) / found.pop("updates")
+        return Measured(compute=compute, **found)
+
+
+@contextlib.contextmanager
+def bench():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Bench(folder)
+
+
+def on_a_rank(flags):
+    """The first update is left out, since it traces and compiles."""
+    marks, after_step = [], Run._after_step
+
+    def marking(run, step):
+        if step % run.args.grad_accumulation_steps == 0:
+            files, link = psutil.Process().io_counters(), psutil.net_io_counters()
+            marks.append([time.perf_counter(), link.bytes_sent, files.read_chars, files.write_chars])
+        return after_step(run, step)
+
+    Run._after_step = marking
+    if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
+        assume_proofs()
+    lora.run(flags)
+    steps = [[b - a for a, b in zip(*pair)] for pair in pairwise(marks)]
+    found = dict(zip(("seconds", "sent", "read", "written"), map(statistics.median, zip(*steps))))
+    if mx.distributed.init().rank() == 0:
+        print(MARK + json.dumps(found | {"updates": len(marks), "peak": mx.get_peak_memory()}))
+
+
+if __name__ == "__main__":
+    on_a_rank(sys.argv[1:])
