@@ -9,7 +9,8 @@ import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -72,14 +73,15 @@ class Spill(Backing):
         """Start each round that has ended, and meanwhile write the one before it."""
         while self._rounds:
             stored, also = self._rounds.popleft()
-            with self._cluster.naming_faults():
+            with self._writing(), self._cluster.naming_faults():
                 mx.async_eval([s.array for s in stored], also)
-            self._write_running()
             self._running = stored
 
     def finish(self) -> None:
         self.start_rounds()
-        self._write_running()
+        if self._running:
+            with self._writing():
+                pass
 
     def get(self, handle: Any) -> mx.array:
         return once_read(self.get_to_send(handle), self._stream)
@@ -104,22 +106,29 @@ class Spill(Backing):
                     return raw.view(stored.dtype).reshape(stored.shape)
         return unreadable(stored.shape, stored.dtype)
 
-    def _write_running(self) -> None:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Wait for the running round, and write it on another thread while the block runs."""
+        with self._cluster.naming_faults():
+            mx.eval([stored.array for stored in self._running])
+        files = {}
+        for stored in self._running:
+            if stored.array is not None and not self._cluster.fault():
+                stored.path = self._scratch.new_file(".npy")
+                weakref.finalize(stored, discard, stored.path)
+                files[stored.path] = raw_bytes(stored.array)
+        with ThreadPoolExecutor(1, "spill") as writer:
+            written = writer.submit(self._write, files)
+            yield
+        written.result()
         while self._running:
-            stored = self._running.pop()
-            array = stored.array
-            stored.array = None
-            assert array is not None
-            with self._cluster.naming_faults():
-                mx.eval(array)
-            if self._cluster.fault():
-                continue
-            raw = raw_bytes(array)
-            stored.path = self._scratch.new_file(".npy")
-            weakref.finalize(stored, discard, stored.path)
-            with self._scratch.guarded(), open(stored.path, "wb") as file:
-                # `np.save` would hide the cause of a failed write.
-                np.lib.format.write_array_header_1_0(
-                    file, np.lib.format.header_data_from_array_1_0(raw)
-                )
-                file.write(raw.data)
+            self._running.pop().array = None
+
+    def _write(self, files: Mapping[Path, np.ndarray]) -> None:
+        with self._scratch.guarded():
+            for path, raw in files.items():
+                with open(path, "wb") as file:
+                    # `np.save` would hide the cause of a failed write.
+                    header = np.lib.format.header_data_from_array_1_0(raw)
+                    np.lib.format.write_array_header_1_0(file, header)
+                    file.write(raw.data)
