@@ -41,10 +41,13 @@ from .plan import options as declared
 from .plan import sizes
 from .plan.buckets import Plan
 from .plan.choice import Forecast, SetUp, first_that_fits
-from .plan.memory import Costs, costs, machine_memory, size_text
+from .plan.memory import Costs, costs, machine_memory, moves_in_each_pass, size_text
 from .plan.rules import inner_optimizers
-from .simulate.estimate import Estimate, Peak
 from .simulate.forward import added_bytes
+from .simulate.clock import Passes, Times, update_times
+from .simulate.estimate import Estimate, Traced
+from .simulate.peaks import Peak
+from .simulate.speeds import Speeds, measure_speeds
 from .startup import FOR_RUNNING
 from .state import progress
 from .state.integrity import uninterrupted
@@ -62,14 +65,18 @@ __all__ = [
     "Loads",
     "MemoryLimit",
     "Partition",
+    "Passes",
     "Peak",
     "Place",
     "Plan",
     "RankWarning",
     "Reader",
     "SetUp",
+    "Speeds",
     "StepListener",
     "added_bytes",
+    "Times",
+    "Traced",
     "as_call_of",
     "costs",
     "declared",
@@ -85,6 +92,8 @@ __all__ = [
     "locked",
     "machine_memory",
     "measure_disk",
+    "measure_speeds",
+    "moves_in_each_pass",
     "paced",
     "plain_class",
     "progress",
@@ -101,6 +110,7 @@ __all__ = [
     "tracing",
     "unfused_attention",
     "uninterrupted",
+    "update_times",
     "warn",
     "why_not_side_by_side",
     "with_vjp",
@@ -131,13 +141,14 @@ class Handle:
         self.optimizers = list(inner_optimizers(sharding.optimizer))
 
     def costs(self, passes: int, sharded: bool = True) -> Costs:
-        """Of an update that takes so many gradient passes."""
+        """Of an update that takes so many gradient passes, on rank 0."""
         return costs(self._sharding.plan, passes, sharded)
 
+    def own_costs(self, passes: int) -> Costs:
+        return costs(self._sharding.plan, passes, rank=self.cluster.rank)
+
     def moves_in_each_pass(self) -> bool:
-        """Whether an update that takes more passes sends, reads or writes more."""
-        one, two = self.costs(1), self.costs(2)
-        return (one.bytes_sent, one.disk.read) != (two.bytes_sent, two.disk.read)
+        return moves_in_each_pass(self._sharding.plan)
 
     def fixed_rates(self) -> list[float | None]:
         """The learning rate of each of `optimizers`, or None where it has a schedule."""

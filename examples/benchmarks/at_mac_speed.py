@@ -112,7 +112,9 @@ def on_a_rank(flags):
     def marking(run, step):
         if step % run.args.grad_accumulation_steps == 0:
             files, link = psutil.Process().io_counters(), psutil.net_io_counters()
-            marks.append([time.perf_counter(), link.bytes_sent, files.read_chars, files.write_chars])
+            marks.append(
+                [time.perf_counter(), link.bytes_sent, files.read_chars, files.write_chars]
+            )
         return after_step(run, step)
 
     Run._after_step = marking

@@ -1,4 +1,4 @@
-"""The command `sharded_lm.plan`: will this run fit, and how much will it send?"""
+"""The command `sharded_lm.plan`: will this run fit, and how long will it take?"""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from sharded_lm.inputs.checks import check_model, check_shares
 from sharded_lm.inputs.errors import InputError, error_lines
 from sharded_lm.inputs.rules import positive_size
 from sharded_lm.inputs.values import Value
+from sharded_lm.planning import pace
 from sharded_lm.planning.auto import left_to_us
 from sharded_lm.planning.report import report
 from sharded_lm.planning.text import as_text
@@ -18,7 +19,7 @@ from sharded_lm.planning.text import as_text
 
 def parse(argv: Sequence[str] | None) -> SimpleNamespace:
     parser = options.build_parser()
-    parser.description = "Will this sharded_lm.lora run fit? Reads no weights."
+    parser.description = "Will this sharded_lm.lora run fit, and how long will it take?"
     add = parser.add_argument_group("planning").add_argument
     add(
         "--ranks", type=int, metavar="N", help="How many machines. Default is 2, or as in --memory."
@@ -30,25 +31,46 @@ def parse(argv: Sequence[str] | None) -> SimpleNamespace:
         help="What MLX may use on every machine, such as 24GB, or on each: 16GB,64GB. Default is "
         "--memory-budget, or else this machine's.",
     )
+    add(
+        "--tflops",
+        nargs="+",
+        metavar="N",
+        help="The speed of every machine's GPU, or of each: 4,15. Default is to measure this one.",
+    )
+    add("--link", metavar="SPEED", help="1Gbit, wifi, thunderbolt or 500MB/s. Default is 1Gbit.")
+    add("--disk", metavar="SPEED", help="Such as 3GB/s, which is the default with --tflops.")
     add("--json", action="store_true", help="Print JSON.")
     args, given, findings = options.read(argv, parser)
     findings.report()
-    sizes = [Value(size, "--memory") for item in args.memory or () for size in item.split(",")]
-    args.memory, args.free = list(map(positive_size, sizes)), left_to_us(given)
+    args.free = left_to_us(given)
+    args.memory = list(map(positive_size, _listed(args.memory, "--memory")))
+    args.tflops = list(map(pace.tflops, _listed(args.tflops, "--tflops")))
+    args.link = None if args.link is None else pace.link_rate(Value(str(args.link), "--link"))
+    args.disk = None if args.disk is None else pace.disk_rate(Value(str(args.disk), "--disk"))
+    several = [listed for listed in (args.memory, args.tflops) if len(listed) > 1]
+    listed = next(filter(None, [*several, args.shares, args.row_shares]), None)
+    args.ranks_assumed = args.ranks is None and not listed
     if args.ranks is None:
-        listed = (args.memory if len(sizes) > 1 else None) or args.shares or args.row_shares
         args.ranks = len(listed) if listed else 2
     if args.ranks < 1:
         raise InputError(f"--ranks: expected a whole number, 1 or more, found {args.ranks}")
-    if len(sizes) not in (0, 1, args.ranks):
-        raise InputError(
-            f"--memory: {len(sizes)} sizes for {args.ranks} ranks; give one, or one each"
-        )
+    for flag, noun, count in (
+        ("--memory", "sizes", len(args.memory)),
+        ("--tflops", "speeds", len(args.tflops)),
+    ):
+        if count not in (0, 1, args.ranks):
+            raise InputError(
+                f"{flag}: {count} {noun} for {args.ranks} ranks; give one, or one each"
+            )
     check_shares(args.shares, args.ranks)
     if (path := Path(args.model)).name == "config.json":
         args.model = str(path.parent)
     check_model(args.model)
     return args
+
+
+def _listed(given: Sequence[object] | None, flag: str) -> list[Value]:
+    return [Value(part, flag) for item in given or () for part in str(item).split(",")]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

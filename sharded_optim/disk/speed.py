@@ -19,14 +19,16 @@ class DiskSpeed(NamedTuple):
     write: float
 
 
-def measure_disk(folder: str | os.PathLike[str] | None, rank: int = 0) -> DiskSpeed:
+def measure_disk(
+    folder: str | os.PathLike[str] | None, rank: int = 0, blocks: int = _BLOCKS
+) -> DiskSpeed:
     scratch = Scratch(folder, rank)
     block = bytearray(os.urandom(_BLOCK_BYTES))
     began = time.perf_counter()
     with scratch.guarded(), open(scratch.new_file(".test"), "w+b", buffering=0) as file:
         if sys.platform == "darwin":
             fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
-        for _ in range(_BLOCKS):
+        for _ in range(blocks):
             file.write(block)
         os.fsync(file.fileno())
         if sys.platform == "linux":
@@ -39,5 +41,5 @@ def measure_disk(folder: str | os.PathLike[str] | None, rank: int = 0) -> DiskSp
     scratch.remove()
     if scratch.fault:
         raise scratch.fault
-    nbytes = _BLOCK_BYTES * _BLOCKS
+    nbytes = _BLOCK_BYTES * blocks
     return DiskSpeed(read=nbytes / (read - written), write=nbytes / (written - began))

@@ -57,6 +57,10 @@ class Forecast(abc.ABC):
     def peaks(self, set_up: SetUp) -> list[int]:
         """By rank."""
 
+    def least_activations(self) -> int:
+        """What every rank is known to hold beside its state, in any of the set-ups."""
+        return 0
+
     def peaks_with_all_kept(self, set_up: SetUp) -> list[int] | None:
         """If they are known to be lower than `peaks` and the units, since none is in flight."""
         return None
@@ -78,7 +82,11 @@ def _shared_out(
     """With the shares given, or else with shares that follow the room on each rank."""
     limits = [budget / forecast.margin for budget in budgets]
     # Before any peak is worked out, which is slow.
-    at_rest = [limit - forecast.costs(set_up, r).held.resting for r, limit in enumerate(limits)]
+    least = forecast.least_activations()
+    at_rest = [
+        limit - least - forecast.costs(set_up, rank).held.resting
+        for rank, limit in enumerate(limits)
+    ]
     if (sum(at_rest) if may_share else min(at_rest)) < 0:
         return None
     for _ in range(_GUESSES_AT_SHARES):

@@ -1,7 +1,7 @@
 """What a plan costs each rank, in memory, in traffic and on its disk."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 import mlx.core as mx
@@ -41,6 +41,18 @@ class DiskUse:
     space: int = 0
     read: int = 0
     written: int = 0
+
+
+@dataclass
+class Traffic:
+    """The bytes that one pass moves for one unit."""
+
+    is_block: bool
+    sent_forward: float = 0
+    sent_backward: float = 0
+    read_forward: float = 0
+    read_backward: float = 0
+    written: float = 0
 
 
 @dataclass(frozen=True)
@@ -83,15 +95,55 @@ def disk_use(plan: Plan, accumulation: int = 1, rank: int = 0) -> DiskUse:
     space = read = written = 0
     visits = _visits(plan)
     for bucket in (bucket for bucket in plan.buckets if bucket.offloaded):
-        uses = visits[bucket.unit][0] * accumulation * bucket.transient
+        read += accumulation * _fetches(bucket, visits) * _read_for_a_use(bucket, plan, rank)
         if not bucket.rule:
-            read += uses * bucket.layout.size * bucket.dtype.size
             continue
         master, moments, gradients = _shards(bucket, plan, accumulation, rank)
         space += master + moments + gradients
         written += master + moments + accumulation * gradients
-        read += uses * master
     return DiskUse(space, read + written, written)
+
+
+def _fetches(bucket: Bucket, visits: Mapping[str, tuple[int, int]]) -> int:
+    """How often one pass fetches its whole weights. A lookup reads only rows from a disk."""
+    if not bucket.transient:
+        return 0
+    is_table = isinstance(bucket.params[0].container, Embedding | QuantizedEmbedding)
+    return visits[bucket.unit][0] - (is_table and bucket.weights_on_disk)
+
+
+def _read_for_a_use(bucket: Bucket, plan: Plan, rank: int) -> int:
+    if not bucket.offloaded:
+        return 0
+    if not bucket.rule:
+        return bucket.layout.size * bucket.dtype.size
+    if bucket.lean and bucket.compute_dtype == mx.bfloat16:  # Lean masters hold that apart.
+        return bucket.layout.shard_size(rank) * mx.bfloat16.size
+    return _shards(bucket, plan, rank=rank)[0]
+
+
+def traffic_by_unit(plan: Plan, rank: int) -> list[Traffic]:
+    visits, partition = _visits(plan), plan.partition
+    # A transfer passes on all but one shard, and the busiest hop spares the smallest.
+    whole = partition.padded(1)
+    passed_on = 1 - min(len(partition.span(whole, r)) for r in partition.distinct()) / whole
+    found = []
+    for unit, buckets in plan.units.items():
+        traffic = Traffic(is_block=len({id(p.container) for b in buckets for p in b.params}) > 2)
+        for bucket in buckets:
+            fetches = _fetches(bucket, visits)
+            early, late = min(1, fetches), max(0, fetches - 1)
+            sent = 0 if bucket.weights_on_disk else bucket.gathered_bytes * passed_on
+            traffic.sent_forward += early * sent
+            traffic.sent_backward += late * sent
+            traffic.read_forward += early * _read_for_a_use(bucket, plan, rank)
+            traffic.read_backward += late * _read_for_a_use(bucket, plan, rank)
+            if bucket.rule and bucket.proxied:
+                gradients = visits[unit][1] * bucket.layout.size * bucket.reduce_dtype.size
+                traffic.sent_backward += gradients * passed_on
+                traffic.written += bucket.state_on_disk * _shards(bucket, plan, rank=rank)[2]
+        found.append(traffic)
+    return found
 
 
 def footprint(plan: Plan, accumulation: int = 1, rank: int = 0) -> Footprint:
@@ -173,6 +225,14 @@ def bytes_sent(plan: Plan, accumulation: int = 1, rank: int = 0) -> int:
     return gathered + scattered + summed - spared
 
 
+def moves_in_each_pass(plan: Plan) -> bool:
+    """Whether an update that takes more passes sends, reads or writes more."""
+    return any(
+        own.sent_forward or own.sent_backward or own.read_forward or own.written
+        for own in traffic_by_unit(plan, rank=0)
+    )
+
+
 def machine_memory() -> int:
     """The memory that MLX can use here."""
     info = mx.device_info()
@@ -210,7 +270,7 @@ def kept_units(plan: Plan) -> int:
 
 
 def size_text(nbytes: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6)):
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if nbytes >= size:
             return f"{nbytes / size:.2f} {unit}"
     return f"{nbytes / 1e3:.1f} kB"

@@ -1,7 +1,9 @@
 """Tracing a deep model quickly: of many blocks alike, a few run and one stands for the rest."""
 
+import contextlib
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,7 @@ import mlx.core as mx
 from mlx.nn import Module
 
 from ..compat.scheduling import MOST_TASKS, command_buffer_limits
+from ..compat.transforms import Arrays, with_vjp
 from ..layout.units import walk
 from ..plan.buckets import Bucket, Plan
 from .loops import Loops
@@ -20,41 +23,48 @@ _FEWEST_BLOCKS = 3
 _KERNELS_A_BLOCK = 16
 
 
-def _tag() -> mx.array:
+def tag() -> mx.array:
+    """A constant by which the operations that use it can be found in a graph."""
     return mx.array([0, 0])  # Not a scalar, which `mx.compile` would merge with its equals.
 
 
 @dataclass(eq=False)
+class Marks:
+    """Tags for where a block's forward and its backward start and end."""
+
+    start: mx.array = field(default_factory=tag)
+    end: mx.array = field(default_factory=tag)
+    back_start: mx.array = field(default_factory=tag)
+    back_end: mx.array = field(default_factory=tag)
+
+
+@dataclass(eq=False)
 class Sample:
-    """A block that stands for `skipped` more. Tags mark its call, and its successor's end."""
+    """A block that stands for `skipped` more, and the one of its kind that follows it."""
 
     skipped: int
-    start: mx.array = field(default_factory=_tag)
-    end: mx.array = field(default_factory=_tag)
-    next_end: mx.array = field(default_factory=_tag)
+    block: Module
+    next_block: Module
+    marks: Marks = field(default_factory=Marks)
+    next_marks: Marks = field(default_factory=Marks)
 
 
 class Blocks:
     """Changes `model` for good. Its blocks get classes of their own, for the trainer to patch.
 
     Without `skip` all of it runs as it is. With `few`, blocks are skipped only if they loop.
+    `mark` comes last, so that the tags lie outside any proxy, tiles and checkpoint.
     """
 
     def __init__(self, model: Any, plan: Plan, tokens: mx.array, skip: bool, few: bool) -> None:
-        self._calls: dict[int, list[Any]] | None = {}
         self.samples: list[Sample] = []
-        self._tags: dict[int, tuple[mx.array, mx.array]] = {}
-        self._skipped: set[int] = set()
         blocks = list(model.layers)
-        subclasses = {base: self._subclass(base) for base in set(map(type, blocks))}
-        for block in blocks:
-            block.__class__ = subclasses[type(block)]
         self.loops = Loops(blocks if skip else [])
-        self.vocabulary = model(tokens).shape[-1]
+        with _watching(blocks) as calls:
+            self.vocabulary = model(tokens).shape[-1]
         # Even folded, a loop is slow to trace.
         slow = self.loops.settle()
         skip &= slow or not few
-        calls, self._calls = self._calls, None
         owner = {id(place[1]): id(block) for block in blocks for place in walk(block)}
         owners = {b: {owner.get(id(p.container)) for p in b.params} for b in plan.buckets}
         shared = {block for found in owners.values() if len(found) > 1 for block in found}
@@ -65,38 +75,70 @@ class Blocks:
             if skip and len(seen) == 1 and seen[0] and id(block) not in shared:
                 kind = (type(block), seen[0], trainable[id(block)], _structure(block))
                 kinds.setdefault(kind, []).append(block)
+        skipped: set[int] = set()
         for alike in kinds.values():
             own = [bucket for bucket, found in owners.items() if id(alike[0]) in found]
             (shape, _), *_ = calls[id(alike[0])][0]
             wanted = 0 if slow else _blocks_to_fill_the_queue(own, math.prod(shape))
-            skipped = len(alike) - max(_FEWEST_BLOCKS, wanted)
-            if skipped <= 0:
+            count = len(alike) - max(_FEWEST_BLOCKS, wanted)
+            if count <= 0:
                 continue
-            self.samples.append(sample := Sample(skipped))
-            self._tags[id(alike[-2])] = sample.start, sample.end
-            self._tags[id(alike[-1])] = _tag(), sample.next_end
-            for block in alike[1 : 1 + skipped]:
-                self._skipped.add(id(block))
+            self.samples.append(Sample(count, alike[-2], alike[-1]))
+            passing = type("Skipped", (type(alike[0]),), {"__call__": _pass_on})
+            for block in alike[1 : 1 + count]:
+                skipped.add(id(block))
                 block.freeze()
-                block.__class__ = type("Skipped", (type(block),), {"__call__": _pass_on})
-        buckets = [bucket for bucket, found in owners.items() if not found & self._skipped]
-        params = [p for p in plan.params if owner.get(id(p.container)) not in self._skipped]
+                block.__class__ = passing
+        buckets = [bucket for bucket, found in owners.items() if not found & skipped]
+        params = [p for p in plan.params if owner.get(id(p.container)) not in skipped]
         # The plan for the blocks that still run.
-        self.plan = Plan(plan.stage, plan.partition, params, buckets)
+        self.plan = Plan(plan.stage, plan.partition, params, buckets, plan.tile_tokens)
 
-    def _subclass(self, base: Any) -> type:
+    def mark(self) -> None:
+        for sample in self.samples:
+            _mark(sample.block, sample.marks)
+            _mark(sample.next_block, sample.next_marks)
+
+
+@contextlib.contextmanager
+def _watching(blocks: list[Module]) -> Iterator[dict[int, list[Any]]]:
+    """For each block: what each call was given, if it returned the like of its first argument."""
+    calls: dict[int, list[Any]] = {}
+
+    def subclass(base: Any) -> Any:
         def call(block: Module, *args: Any, **kwargs: Any) -> Any:
-            if tags := self._tags.get(id(block)):
-                out = base.__call__(block, mx.depends(args[0], tags[0]), *args[1:], **kwargs)
-                return mx.depends(out, tags[1])
             out = base.__call__(block, *args, **kwargs)
-            if self._calls is not None:
-                given = [_describe(value) for value in (*args, *kwargs.values())]
-                residual = isinstance(out, mx.array) and args and given[0] == _describe(out)
-                self._calls.setdefault(id(block), []).append(residual and tuple(given))
+            given = [_describe(value) for value in (*args, *kwargs.values())]
+            residual = isinstance(out, mx.array) and args and given[0] == _describe(out)
+            calls.setdefault(id(block), []).append(residual and tuple(given))
             return out
 
         return type(base.__name__, (base,), {"__call__": call})
+
+    subclasses = {base: subclass(base) for base in set(map(type, blocks))}
+    for block in blocks:
+        block.__class__ = subclasses[type(block)]
+    yield calls
+    for kind in subclasses.values():
+        del kind.__call__
+
+
+def _mark(block: Module, marks: Marks) -> None:
+    base: Any = type(block)
+
+    def call(block: Module, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        out = base.__call__(block, _tagged(x, marks.start, marks.back_end), *args, **kwargs)
+        return _tagged(out, marks.end, marks.back_start)
+
+    object.__setattr__(block, "__class__", type(base.__name__, (base,), {"__call__": call}))
+
+
+def _tagged(x: mx.array, forward: mx.array, backward: mx.array) -> mx.array:
+    def after(array: mx.array, mark: mx.array) -> Arrays:
+        pinned: Any = mx.depends([array], [mark])
+        return list(pinned)
+
+    return with_vjp([x], after(x, forward), lambda _, to_x: after(to_x[0], backward))[0]
 
 
 def _blocks_to_fill_the_queue(buckets: list[Bucket], input_elements: int) -> int:

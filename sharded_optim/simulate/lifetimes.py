@@ -13,6 +13,7 @@ from .kernels import RESHAPES, Kernel, kernel_of
 from .order import evaluation_order
 from .queues import Batch, Queues
 from .strides import Strides
+from .work import Task, task_of
 
 # These hand their first inputs on. `CustomTransforms` hands on its last.
 _PASSING = {"Depends", "Copy", "StopGradient", "CustomTransforms"}
@@ -53,6 +54,9 @@ class Lifetimes:
     ) -> None:
         self.buffers: list[Buffer] = []
         self.first_use: dict[Value, int] = {}
+        # The operations as they were queued, and the task of each that is more than a view.
+        self.order: list[Operation] = []
+        self.tasks: dict[Operation, Task] = {}
         self.now = 0
         self._sources = sources
         self._views: dict[Value, _View] = {}
@@ -62,10 +66,12 @@ class Lifetimes:
         evaluations = [*rounds, outputs]
         done: set[Operation] = set()
         orders = [evaluation_order(values, done) for values in evaluations]
+        self._has_gpu = any(operation.stream.on_gpu for operation in done)
         self._uses = Counter(value for operation in done for value in operation.inputs)
         self._uses.update(value for values in evaluations for value in values)
         for order, earlier in zip(orders, [(), *rounds]):
             awaited = self._queues.commit()
+            self.order += order
             for operation in order:
                 self._run(operation)
                 self.now += 1
@@ -96,9 +102,10 @@ class Lifetimes:
             views = self._cast_of_broadcast(operation) or self._place(operation, kernel)
             held += scratch
             dispatches = kernel.dispatches
-            touched = [(b, math.prod(b.shape)) for b in scratch]
-            touched += [_extent(value, self._views[value]) for value in operation.inputs]
+            touched = [_extent(value, self._views[value]) for value in operation.inputs]
             touched += map(_extent, operation.outputs, views)
+            self._note_task(operation, touched, in_place=views[0].buffer in held)
+            touched += [(b, math.prod(b.shape)) for b in scratch]
         for value, view in zip(operation.outputs, views):
             self._bind(value, view)
 
@@ -109,6 +116,14 @@ class Lifetimes:
             batch.held.append(buffer)
         self._let_go(operation.inputs, operation.outputs)
         self._queues.queue(operation.stream, dispatches, touched)
+
+    def _note_task(
+        self, operation: Operation, extents: Sequence[tuple[Buffer, int]], in_place: bool
+    ) -> None:
+        if operation.stream.on_gpu == self._has_gpu:  # The rest stand for transfers.
+            values = zip([*operation.inputs, *operation.outputs], extents)
+            stored = [min(v.nbytes, elements * v.itemsize) for v, (_, elements) in values]
+            self.tasks[operation] = task_of(operation, stored, in_place)
 
     def _read(self, value: Value, reader: Operation) -> None:
         self.first_use.setdefault(value, self.now)

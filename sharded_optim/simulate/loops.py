@@ -12,7 +12,6 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn import Module
 
-from ..layout.surroundings import Surroundings
 from ..layout.units import flatten
 from .lifetimes import Buffer
 
@@ -23,14 +22,11 @@ _SCATTERS = ("Scatter", "SliceUpdate")
 class Loops:
     """Changes the parts of `blocks` for good. Each kind is judged at its first call.
 
-    `settle` follows that first forward pass, and `unfold` the playing of the step's graph. The
-    step may put another function in place of a loop, and then that kind is traced as it is.
+    `settle` follows that first forward pass, and `unfold` the playing of the step's graph.
     """
 
     def __init__(self, blocks: list[Module]) -> None:
         self._loops: dict[type, bool] = {}
-        # What each kind that loops could reach when it was judged.
-        self._code: dict[type, Surroundings] = {}
         # By the first two sizes of a folded input: the short rows that a long one became.
         self._folds: dict[tuple[int, ...], int] = {}
         parts = [part for block in blocks for part in block.values() if isinstance(part, Module)]
@@ -69,9 +65,7 @@ class Loops:
                 short = _nodes(run(mx.zeros((1, _SHORT, width), x.dtype)))
                 long = _nodes(run(mx.zeros((1, 2 * _SHORT, width), x.dtype)))
                 self._loops[base] = long - short >= 2 * _SHORT
-                if self._loops[base]:
-                    self._code[base] = Surroundings([base], methods=["__call__"])
-            if not self._loops[base] or not self._code[base].unchanged():
+            if not self._loops[base]:
                 return run(x)
             folded = mx.pad(x, [(0, 0), (0, -tokens % _SHORT), (0, 0)]).reshape(-1, _SHORT, width)
             self._folds[folded.shape[:2]] = len(folded) // rows

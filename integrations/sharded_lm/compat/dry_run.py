@@ -1,13 +1,14 @@
 """mlx-lm's own set-up and trainer, stopped before they compute anything."""
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten
 from mlx_lm import lora, utils
 from mlx_lm.tuner import trainer
@@ -66,19 +67,17 @@ def tensors_from_config(folder: Path) -> dict[str, mx.array]:
     return dict(tree_flatten(model.parameters()))
 
 
+@contextlib.contextmanager
+def as_trained(keywords: dict[str, Any], sharded: bool) -> Iterator[None]:
+    """Around a trace: what a run with these keywords would have around its trainer."""
+    model, longest = keywords["model"], keywords["args"].max_seq_length
+    with attention_that_trains(model, longest), recurrence_that_fits(model, sharded):
+        yield
+
+
 def compiled_step(keywords: dict[str, Any], optimizer: Any) -> tuple[Any, ...]:
     def leave(step: Any, inputs: Any, outputs: Any) -> None:
-        compiled = mx.compile(step, inputs, outputs)
-
-        def as_trained(*arguments: Any) -> Any:
-            with (
-                attention_that_trains(keywords["model"], keywords["args"].max_seq_length),
-                # Only stage 0 is traced with one of MLX's own optimizers.
-                recurrence_that_fits(keywords["model"], not isinstance(optimizer, Optimizer)),
-            ):
-                return compiled(*arguments)
-
-        raise _Compiled(as_trained, outputs)
+        raise _Compiled(mx.compile(step, inputs, outputs), outputs)
 
     mx.enable_compile()  # An uncompiled update would evaluate the step.
     try:

@@ -9,6 +9,10 @@ from sharded_lm.head.proof import why_inseparable
 from sharded_lm.head.true_call import true_logits
 from sharded_lm.head.twin import Head, backbone_of
 from sharded_lm.head.verdicts import HeadCode, tell, verdict
+from sharded_optim.integration import why_not_side_by_side
+
+# Enough for the fused attention that a GPU would use. They are never computed.
+_TRIAL_TOKENS = 12
 
 
 class Splitter:
@@ -55,3 +59,16 @@ class Splitter:
             logits: mx.array = true_logits(head, head.hidden, inputs)
             return logits
         return head
+
+
+def why_not_together(model: Module) -> str:
+    """Empty if several micro-batches can go through the model's units and its head together."""
+    split, heads = Splitter(model), list[Head | mx.array]()
+    needs_logits = "its head cannot be taken in chunks"
+    if not split.possible:
+        return needs_logits
+    tokens = mx.zeros((1, _TRIAL_TOKENS), mx.int32)
+    model.train()
+    if why := why_not_side_by_side(model, lambda: heads.append(split(tokens))):
+        return why
+    return "" if isinstance(heads[0], Head) else needs_logits

@@ -1,6 +1,6 @@
-"""Will a run fit?
+"""What will fit, and how long it will take.
 
-A `Planner` works from an `Outline` of the model. `auto` asks it before a run, with each rank's
-`machine`, and a `report` for the command, which shows it as `text`. Where nothing fits, both give
-`advice`, as `flags`.
+From an `outline` of the model come `traces` of its step, and the `planner` chooses among set-ups
+by them and by each `machine`'s memory and `pace`. A run asks through `auto`. The command adds
+`advice`, `alternatives` and the `whole_run`, and gives a `report` as JSON or as `text`.
 """

@@ -7,13 +7,12 @@ from typing import Any
 
 from sharded_lm.compat.reuse import varied
 from sharded_lm.planning.flags import as_flags
+from sharded_lm.planning.outline import PAD
 from sharded_lm.planning.planner import MARGIN, Choice, Planner
 
 Advice = tuple[SimpleNamespace, Choice]
 
 _MOST_RANKS = 1024
-# mlx-lm pads rows to a multiple of this, so no length in between is worth trying.
-_PAD = 32
 _ADVISED = (
     "batch_size",
     "grad_accumulation_steps",
@@ -21,12 +20,13 @@ _ADVISED = (
     "master_dtype",
     "lean_state",
     "offload",
+    "row_shares",
 )
 # The longest row is found to within this factor.
 _CLOSE = 1.05
 
 
-def advise(planner: Planner, args: SimpleNamespace) -> Advice | None:
+def advise(planner: Planner, args: SimpleNamespace, add_machines: bool = True) -> Advice | None:
     """The options nearest to `args` under which a set-up fits."""
     if choice := planner.choose(args, planner.stages(args)):
         return args, choice
@@ -44,23 +44,40 @@ def advise(planner: Planner, args: SimpleNamespace) -> Advice | None:
         changes.append({"offload": "all"})
     for change in changes:
         ladder = list(_leaner(varied(args, **change)))
-        if not planner.choose(ladder[-1], [3]):
+        if not _may_fit(planner, ladder[-1]):
             continue
         for rung in ladder:
-            if choice := planner.choose(rung, planner.stages(rung)):
+            if _may_fit(planner, rung) and (choice := planner.choose(rung, planner.stages(rung))):
                 return rung, choice
-    return _more_ranks(planner, varied(args, shares=None, row_shares=None))
+    return (
+        _more_ranks(planner, varied(args, shares=None, row_shares=None)) if add_machines else None
+    )
+
+
+def rounds_more(args: SimpleNamespace, other: SimpleNamespace) -> bool:
+    """Whether `args` hold the training state in fewer bits than the `other` do."""
+    drops_masters = args.master_dtype == "model" and other.master_dtype != "model"
+    return drops_masters or (args.lean_state and not other.lean_state)
+
+
+def _may_fit(planner: Planner, args: SimpleNamespace) -> bool:
+    """It takes a trace or two, where a choice may take many."""
+    resting = (planner.costs(planner.on_disk(args), 3, r).held.resting for r in range(args.ranks))
+    if MARGIN * sum(resting) > sum(planner.budgets(args)):
+        return False
+    return _load(planner, planner.leanest(args)) <= 1
 
 
 def flags_for(args: SimpleNamespace, advised: SimpleNamespace) -> list[str]:
     """What the user must add to `args`."""
     values = {name: getattr(advised, name) for name in _ADVISED}
-    return as_flags({name: value for name, value in values.items() if value != getattr(args, name)})
+    changed = {name: v for name, v in values.items() if v != getattr(args, name) and v is not None}
+    return as_flags(changed)
 
 
 def longest_row(planner: Planner, args: SimpleNamespace) -> int:
-    """The most tokens that fit with these options, up to the model's own limit. 0 if none do."""
-    lean = planner.leanest(args)
+    """The most tokens that fit with the leanest micro-batches, up to the model's limit, or 0."""
+    *_, args = _leaner(args)
     most = planner.outline.most_tokens()
     loads: dict[int, float] = {}
     # The longest row known to fit, and the shortest known not to.
@@ -68,7 +85,7 @@ def longest_row(planner: Planner, args: SimpleNamespace) -> int:
     fails = math.inf
     tokens = min(most, planner.batch(args)[0].shape[1])
     while fits < tokens < fails and fits * _CLOSE < fails:
-        load = _load(planner, varied(lean, tokens=tokens))
+        load = _load(planner, planner.leanest(varied(args, tokens=tokens)))
         loads[tokens] = load
         if load <= 1:
             fits = tokens
@@ -77,16 +94,16 @@ def longest_row(planner: Planner, args: SimpleNamespace) -> int:
         if fails == math.inf:
             guess = tokens * max(2.0, 1 / load)
         elif not fits:
-            guess = max(_PAD, tokens * min(0.8, load**-0.6))
+            guess = max(PAD, tokens * min(0.8, load**-0.6))
         else:
             # Where a power law would cross, but far enough inside to narrow the search.
             share = math.log(loads[fits]) / math.log(loads[fits] / loads[int(fails)])
             guess = fits * (fails / fits) ** max(share, 0.2)
-            guess = max(min(guess, fails / _CLOSE + _PAD), fits * _CLOSE, fits + _PAD)
-        tokens = min(most, int(guess) // _PAD * _PAD)
+            guess = max(min(guess, fails / _CLOSE + PAD), fits * _CLOSE, fits + PAD)
+        tokens = min(most, int(guess) // PAD * PAD)
     # With unequal shares the load is only a lower bound, so step down until a set-up does fit.
-    while fits and planner.may_share(args) and not planner.choose(varied(lean, tokens=fits), [3]):
-        fits = int(fits / _CLOSE**2) // _PAD * _PAD
+    while fits and planner.may_share(args) and not planner.choose(varied(args, tokens=fits), [3]):
+        fits = int(fits / _CLOSE**2) // PAD * PAD
     return fits
 
 
@@ -123,6 +140,7 @@ def _more_ranks(planner: Planner, args: SimpleNamespace) -> Advice | None:
         if choice := planner.choose(lean, planner.stages(lean)):
             return lean, choice
         # The shards fall as 1/ranks, and the rest of the peak stays.
+        lean = planner.leanest(lean)
         shards = planner.costs(lean, 3).shards
         if (rest := planner.peak(lean, 3).total - shards) >= room:
             break

@@ -15,15 +15,18 @@ from typing import Any
 import mlx.core as mx
 
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.planning import pace
 from sharded_lm.planning.advice import advise, flags_for
 from sharded_lm.planning.flags import as_flags
 from sharded_lm.planning.machine import Machine, budgets_of, unused_of
-from sharded_lm.planning.planner import LINK_RATE, MARGIN, Choice, Planner
-from sharded_optim.integration import Cluster, link_rate, size_text
+from sharded_lm.planning.planner import MARGIN, Choice, Planner
+from sharded_lm.planning.text import duration
+from sharded_optim.integration import Cluster, Speeds, Times, link_rate, size_text
 
 _PLANNING = "planning the memory"
 # A plan that no one asked for gets half of this, or of the time that the other ranks will wait.
 _LONGEST_WAIT = 600
+_SHORT_MESSAGE, _LONG_MESSAGE, _SECONDS_OF_LINK = 2**19, 2**23, 0.2
 _WHY = {
     1: "the weights and their gradients fit on every rank",
     2: "the weights fit on every rank, so none is sent twice",
@@ -33,7 +36,9 @@ _WHY = {
 
 def left_to_us(given: Collection[str]) -> list[str]:
     """The options that the planner may set, because they are not among those `given`."""
-    return [name for name in ("zero_stage", "shares", "offload") if name not in given]
+    return [
+        name for name in ("zero_stage", "shares", "offload", "tile_tokens") if name not in given
+    ]
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Settled:
     kept: Sequence[str] = ()
     # The bytes that MLX may hold, its cache included.
     limit: int | None = None
+    # None if there is no plan.
+    choice: Choice | None = None
 
 
 def settle(
@@ -70,31 +77,48 @@ def settle(
     elif not cluster.comm.backend.send:
         # Unequal shards travel by send and receive.
         free = [name for name in free if name != "shares"]
-    rate = link_rate(cluster, 2**19) if automatic and cluster.size > 1 else LINK_RATE
+    speeds, rate = _measure(args, free, cluster)
     answer = None
     with cluster.together(_PLANNING):
         if cluster.rank == 0:
             patience = min(*(machine.timeout for machine in machines), _LONGEST_WAIT) / 2
             answer = _ask_child(
-                [vars(args) | {"ranks": cluster.size}, budgets, unused, free, rate],
+                [vars(args) | {"ranks": cluster.size}, budgets, unused, free, rate, speeds],
                 None if asked else patience,
             )
     answer = cluster.share(_PLANNING, answer)[0]
     if "error" in answer:
         if asked:
             raise InputError(answer["error"])
-        say("plan", f"{answer['error']}. Trying stage 3 all the same")
+        say("plan", f"{answer['error'].rstrip('.')}. Trying stage 3 all the same")
         return Settled({"stage": 3})
-    choice = Choice(**answer)
+    choice = Choice(**answer | {"times": Times(**answer["times"])})
     for line in _explained(choice, args, choice.budgets):
         say("plan", line)
     keywords = {"stage": choice.stage, "shares": choice.shares, "offload": choice.offload}
-    return Settled(keywords | {"memory_budget": None}, choice.kept, choice.budgets[cluster.rank])
+    keywords |= {"tile_tokens": choice.tile_tokens, "memory_budget": None}
+    return Settled(keywords, choice.kept, choice.budgets[cluster.rank], choice)
+
+
+def _measure(
+    args: SimpleNamespace, free: list[str], cluster: Cluster
+) -> tuple[list[dict[str, Any]], float]:
+    """All ranks: each one's speeds, and the link's bytes a second."""
+    own = pace.measured(args.offload_dir, with_disk="offload" in free or args.offload != "none")
+    speeds = cluster.share(_PLANNING, asdict(own or pace.USUAL_MAC))
+    if cluster.size == 1:
+        return speeds, math.inf
+    rate = link_rate(cluster, _SHORT_MESSAGE)
+    # So short a time is mostly the link's delay. The message must not strain a small budget.
+    least = min(cluster.share(_PLANNING, args.memory_budget or math.inf))
+    longer = int(min(rate * _SECONDS_OF_LINK, _LONG_MESSAGE, least / 16) / cluster.size)
+    return speeds, link_rate(cluster, longer) if longer > _SHORT_MESSAGE else rate
 
 
 def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> list[str]:
     if args.zero_stage == "auto" and args.offload == "none":
-        lines = [f"stage {choice.stage} is the fastest that fits: {_WHY[choice.stage]}"]
+        why = _WHY[choice.stage] if len(budgets) > 1 or choice.stage == 3 else "the weights fit"
+        lines = [f"stage {choice.stage} is the fastest that fits: {why}"]
     else:
         lines = [f"stage {choice.stage} fits"]
     if choice.offload != args.offload:
@@ -105,13 +129,22 @@ def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> lis
         lines.append(
             f"the shares are {':'.join(map(str, choice.shares))}, as equal ones do not fit"
         )
+    if choice.tile_tokens and not args.tile_tokens:
+        lines.append(f"blocks take tiles of {choice.tile_tokens:,} tokens")
+    if choice.fold > 1:
+        lines.append(f"{choice.fold} micro-batches at a time go through each block together")
     if choice.kept_units:
         lines.append(f"{choice.kept_units} units are kept in the memory that is left")
     peaks = dict.fromkeys(
         f"{size_text(p)} of {size_text(b)}" for p, b in zip(choice.peaks, budgets)
     )
-    sent = size_text(choice.bytes_sent)
-    return [*lines, f"ranks will peak at {', '.join(peaks)}, and send {sent} per update"]
+    if len(budgets) == 1:
+        lines.append(f"it will peak at {', '.join(peaks)}")
+    else:
+        sent = size_text(choice.bytes_sent)
+        lines.append(f"ranks will peak at {', '.join(peaks)}, and send {sent} per update")
+    bound = "compute" if choice.times.bound_by == "compute" else f"the {choice.times.bound_by}"
+    return [*lines, f"an update will take about {duration(choice.seconds)}, most of it for {bound}"]
 
 
 def _ask_child(question: list[Any], seconds: float | None) -> Any:
@@ -148,10 +181,15 @@ def _fastest_in_unused_memory(
 
 
 def _choose(
-    options: dict[str, Any], budgets: list[int], unused: list[int], free: list[str], rate: float
+    options: dict[str, Any],
+    budgets: list[int],
+    unused: list[int],
+    free: list[str],
+    rate: float,
+    speeds: list[dict[str, Any]],
 ) -> Choice:
     args = SimpleNamespace(**options)
-    planner = Planner(args, budgets, free, rate)
+    planner = Planner(args, budgets, free, rate, [Speeds(**own) for own in speeds])
     stages = planner.stages(args) if args.zero_stage == "auto" else [args.zero_stage]
     if "zero_stage" in free and args.ranks > 1 and mx.default_device() == mx.gpu:
         # At stage 1 a GPU waits for a slower rank, as it does under stock, and Metal may kill it.

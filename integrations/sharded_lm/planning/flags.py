@@ -9,5 +9,7 @@ def as_flags(options: Mapping[str, Any]) -> list[str]:
     flags = []
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, list):
+            value = ",".join(map(str, value))
         flags.append(flag if value is True else f"{flag} {value}")
     return flags

@@ -3,6 +3,10 @@
 import contextlib
 import heapq
 import json
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,8 +26,32 @@ _DTYPES = {"BOOL": mx.bool_, "BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.f
 _DTYPES |= {f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)}
 _DTYPES |= {"F8_E4M3": mx.uint8, "F8_E8M0": mx.uint8}
-_ROWS_TOKENIZED = 2000
+_ROWS_TOKENIZED, _ROWS_SAMPLED = 2000, 500
 _MOST_TOKENS = 2**17
+# mlx-lm pads a batch to one more than a multiple of this.
+PAD = 32
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The data's lengths in tokens, and its numbers of rows. With no data there is no `longest`."""
+
+    longest: int | None = None
+    sample: Sequence[int] = ()
+    training: int = 0
+    validation: int = 0
+
+    def usual(self, limit: int) -> int | None:
+        """The mean length of a batch. mlx-lm puts rows of like lengths together."""
+        padded = [min(limit, 1 + PAD * math.ceil(length / PAD)) for length in self.sample]
+        return round(statistics.mean(padded)) if padded else None
+
+    def share_within(self, tokens: int) -> float | None:
+        if not (self.longest and self.sample):
+            return None
+        if tokens >= self.longest:
+            return 1.0
+        return sum(length <= tokens for length in self.sample) / (len(self.sample) + 1)
 
 
 class Outline:
@@ -73,19 +101,29 @@ class Outline:
         unfreeze(keywords["model"], args.trainable)
         return keywords
 
-    def measure_rows(self, args: SimpleNamespace) -> tuple[int | None, int]:
-        """The tokens in the longest training row, or None if no data is named; and the rows."""
+    def measure_rows(self, args: SimpleNamespace) -> Rows:
         if args.data == lora.CONFIG_DEFAULTS["data"] and not getattr(args, "hf_dataset", None):
-            return None, 0
+            return Rows()
         args = varied(args, train=True, test=False)
         tokenizer = utils.load_tokenizer(self.folder, {"trust_remote_code": args.trust_remote_code})
-        rows = data.datasets(args, data.read(args), tokenizer)[0]
-        longest = 1
-        # The longest in tokens is taken to be among the longest in characters.
-        for index in heapq.nlargest(_ROWS_TOKENIZED, range(len(rows)), lambda i: len(str(rows[i]))):
-            with contextlib.suppress(Exception):  # The run itself reports a broken row.
-                longest = max(longest, len(rows.process(rows[index])[0]))
-        return longest, len(rows)
+        training, validation, _ = data.datasets(args, data.read(args), tokenizer)
+        longest = max(_lengths(training, _longest_rows(training)), default=1)
+        evenly = range(0, len(training), max(1, len(training) // _ROWS_SAMPLED))
+        sample = _lengths(training, evenly)
+        return Rows(longest, sample, len(training), len(validation))
+
+
+def _longest_rows(rows: Any) -> list[int]:
+    """The longest in tokens is taken to be among the longest in characters."""
+    return heapq.nlargest(_ROWS_TOKENIZED, range(len(rows)), lambda index: len(str(rows[index])))
+
+
+def _lengths(rows: Any, indices: Iterable[int]) -> list[int]:
+    lengths = []
+    for index in indices:
+        with contextlib.suppress(Exception):  # The run itself reports a broken row.
+            lengths.append(len(rows.process(rows[index])[0]))
+    return lengths
 
 
 def _files(folder: Path) -> list[Path]:

@@ -1,42 +1,37 @@
-"""What a set-up would cost each rank, and the fastest that fits."""
+"""The fastest set-up that fits."""
 
-import contextlib
-import gc
-import json
+import copy
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
-from mlx_lm.tuner import trainer
-
-from sharded_lm.compat.dry_run import compiled_step
 from sharded_lm.compat.reuse import varied
-from sharded_lm.head.loss import loss
-from sharded_lm.inputs.checks import rows_by_rank
-from sharded_lm.inputs.options import optimizer_keywords
-from sharded_lm.planning.outline import Outline
+from sharded_lm.planning.outline import PAD
+from sharded_lm.planning.pace import LINKS, USUAL_MAC
+from sharded_lm.planning.traces import Traces
 from sharded_optim.integration import (
     Costs,
-    Estimate,
     Forecast,
-    Peak,
+    Passes,
     Plan,
     SetUp,
+    Speeds,
+    Times,
     costs,
     first_that_fits,
-    proofs_assumed,
+    moves_in_each_pass,
+    update_times,
 )
-from sharded_optim.testing import rehearse
 
 # A peak fits if this much more would: the plan's error is below that.
 MARGIN = 1.1
-# Bytes a second: the slowest Mac's disk, and 10 Gbit Ethernet where the link is not known.
-_DISK_RATE = 1.5e9
-LINK_RATE = 10e9 / 8
-# These change neither the model nor the trainer's arguments.
-_NOT_BUILT = ("shares", "offload", "tokens")
+# A GPU is no faster on more tokens at once, and a smaller tile than the least would slow it.
+_USUAL_TILE, _LEAST_TILE = 2048, 256
+# A set-up with more parts, such as tiles, is taken only if it saves more than the plan may be off.
+_WORTH_IT = 0.95
+# Rows this much shorter than the longest are traced again for their time.
+_SHORTER = 0.95
 
 
 @dataclass(frozen=True)
@@ -47,8 +42,13 @@ class Choice:
     offload: str
     shares: list[float] | None
     peaks: list[int]  # By rank.
-    bytes_sent: int  # By the rank that sends most.
+    times: Times  # Of the slowest rank.
+    # By the rank that moves most.
+    bytes_sent: int
     bytes_read: int = 0
+    bytes_written: int = 0
+    tile_tokens: int | None = None
+    fold: int = 1
     kept_units: int = 0
     # The labels of their buckets, for the optimizer to keep just those.
     kept: list[str] = field(default_factory=list)
@@ -59,15 +59,20 @@ class Choice:
     def peak_bytes(self) -> int:
         return max(self.peaks)
 
+    @property
+    def seconds(self) -> float:
+        return self.times.total
 
-class Planner:
-    """Works out peaks and costs for variations of one job, and remembers each answer.
+    def set_in(self, args: SimpleNamespace) -> SimpleNamespace:
+        how = {"offload": self.offload, "shares": self.shares, "tile_tokens": self.tile_tokens}
+        return varied(args, **how, fold=self.fold)
 
-    It holds at most one model without values, which is built on demand and used up by a trace.
-    It rehearses, so `mx.distributed` must be of no other use to this process meanwhile.
 
-    `budget` is one for all ranks, or each rank's. `free` names which of "shares" and "offload" the
-    planner may set.
+class Planner(Traces):
+    """Chooses among one job's set-ups, for some machines.
+
+    `budget` and `speeds` have one entry for all ranks, or each rank's. `free` names which of
+    "shares", "offload" and "tile_tokens" the planner may set.
     """
 
     def __init__(
@@ -75,73 +80,29 @@ class Planner:
         args: SimpleNamespace,
         budget: float | Sequence[int],
         free: Collection[str] = (),
-        link_rate: float = LINK_RATE,
+        link_rate: float = LINKS["1 Gbit Ethernet"],
+        speeds: Sequence[Speeds] = (USUAL_MAC,),
     ) -> None:
-        self.budget = budget
-        self.free = free
-        self.link_rate = link_rate
-        self.outline = Outline(args)
-        with rehearse(args.ranks):  # mlx-lm asks for its rank, which would join a launcher's ring.
-            self.longest_row, self.train_rows = self.outline.measure_rows(args)
-        self._costs: dict[str, list[Costs]] = {}
-        self._peaks: dict[str, Peak] = {}
-        self._built: tuple[str, dict[str, Any]] | None = None
+        super().__init__(args)
+        self.budget, self.free = budget, free
+        self.link_rate, self._speeds = link_rate, speeds
+
+    def on(self, machines: Sequence[int], args: SimpleNamespace) -> "Planner":
+        """For some of the machines that `args` has. It shares this one's traces."""
+        other = copy.copy(self)
+        other.budget = [self.budgets(args)[machine] for machine in machines]
+        other._speeds = [self.speeds(args)[machine] for machine in machines]
+        return other
 
     def budgets(self, args: SimpleNamespace) -> list[int]:
         """Any machines that are added are like the smallest."""
         given = list(self.budget) if isinstance(self.budget, Sequence) else [int(self.budget)]
         return given + [min(given)] * (args.ranks - len(given))
 
-    def batch(self, args: SimpleNamespace, rank: int = 0) -> Any:
-        """A rank's largest micro-batch, padded as the trainer pads it."""
-        count = rows_by_rank(args.batch_size, args.ranks, args.row_shares)[rank]
-        # The search for the longest row sets `tokens`, which is no option of the user's.
-        if tokens := getattr(args, "tokens", None):
-            limit = tokens
-        else:
-            limit = args.max_seq_length
-            tokens = min(self.longest_row or limit, limit)
-        return next(trainer.iterate_batches([([0] * tokens, 0)] * count, count, limit))
-
-    def estimate(self, args: SimpleNamespace, stage: int) -> Estimate:
-        built = self._build(args)
-        options = optimizer_keywords(varied(args, zero_stage=stage))
-        steps = args.grad_accumulation_steps
-        return Estimate(built["model"], built["optimizer"], args.ranks, options, steps)
-
-    def costs(self, args: SimpleNamespace, stage: int, rank: int = 0) -> Costs:
-        key = _key(args, stage, without=("tokens", "batch_size", "grad_checkpoint"))
-        if key not in self._costs:
-            self._costs[key] = _costs(self.estimate(args, stage), args)
-        return self._costs[key][rank % len(self._costs[key])]
-
-    def peak(
-        self,
-        args: SimpleNamespace,
-        stage: int,
-        skip_blocks: bool = True,
-        rank: int = 0,
-        all_kept: bool = False,
-    ) -> Peak:
-        # An estimate is of rank 0, so the ring is turned until this rank is there.
-        shares = args.shares[rank:] + args.shares[:rank] if args.shares and stage else None
-        batch = self.batch(args, rank)
-        args = varied(args, shares=shares, offload=args.offload if stage else "none")
-        key = _key(args, stage, skip_blocks, all_kept, batch[0].shape, without=("tokens",))
-        if key not in self._peaks:
-            ours = {"loss": loss} if stage else {}
-            estimate = self.estimate(args, stage)
-            if all_kept:
-                estimate.keep_all()
-            step = partial(compiled_step, self._build(args) | ours)
-            self._built = None  # Tracing uses the model up.
-            with _collector_paused(), proofs_assumed():
-                self._peaks[key] = estimate.peak(step, batch, skip_blocks)
-        return self._peaks[key]
-
-    def peaks(self, args: SimpleNamespace, stage: int, all_kept: bool = False) -> list[int]:
-        ranks = range(args.ranks)
-        return [self.peak(args, stage, rank=rank, all_kept=all_kept).total for rank in ranks]
+    def speeds(self, args: SimpleNamespace) -> list[Speeds]:
+        """Any machines that are added are like the slowest."""
+        slowest = min(self._speeds, key=lambda speeds: speeds.tflops)
+        return [*self._speeds, *[slowest] * (args.ranks - len(self._speeds))]
 
     def spares(self, args: SimpleNamespace, peaks: Sequence[int]) -> list[int]:
         return [int(budget - peak * MARGIN) for budget, peak in zip(self.budgets(args), peaks)]
@@ -151,12 +112,10 @@ class Planner:
         return self.estimate(args, 3).exact_stages
 
     def leanest(self, args: SimpleNamespace) -> SimpleNamespace:
-        """`args`, with frozen weights on disk if that is left to us and they are worth it."""
-        on_disk = varied(args, offload="frozen")
-        left_to_us = "offload" in self.free and args.offload == "none"
-        if left_to_us and self.costs(on_disk, 3).disk.read:
-            return on_disk
-        return args
+        """`args`, with all that is left to us set for the least memory at stage 3."""
+        args = varied(self.on_disk(args), fold=1)
+        tiled = [varied(args, tile_tokens=tile) for tile in self._tiles(args)[-1:]]
+        return min([args, *tiled], key=lambda one: self.peak(one, 3).total)
 
     def may_share(self, args: SimpleNamespace) -> bool:
         """Whether the planner may give the ranks unequal shares, and would gain by it."""
@@ -164,50 +123,119 @@ class Planner:
         return bool("shares" in self.free and unlike and args.ranks > 1)
 
     def choose(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
-        """The fastest set-up that fits: the one that moves least over the link and the disk."""
+        """The fastest set-up that fits."""
+        best = self._in_folds(args, stages)
+        # Tiles save no compute, except that they may spare a pass over the link or the disk.
+        if best and best.times.compute >= _WORTH_IT * (best.seconds - best.times.host):
+            return best
+        stages = [stage for stage in stages if stage > 1]
+        for tile in self._tiles(args) if stages else ():
+            tiled = self._in_folds(varied(args, tile_tokens=tile), stages)
+            if tiled and (not best or tiled.seconds < _WORTH_IT * best.seconds):
+                best = tiled
+            if tiled and tiled.fold in (args.grad_accumulation_steps, self._unfolded(tiled)):
+                break  # Smaller tiles would only make room for more units to be kept.
+        return best
+
+    def times(self, args: SimpleNamespace, plan: Plan) -> Times:
+        """Of the slowest rank, on rows of the usual length. `plan` has the units that are kept."""
+        usual = self.rows.usual(args.max_seq_length)
+        if (
+            usual
+            and not hasattr(args, "tokens")
+            and usual < _SHORTER * self.batch(args)[0].shape[1]
+        ):
+            args = varied(args, tokens=usual, shares=None)
+        found = []
+        for rank, speeds in enumerate(self.speeds(args)):
+            (_, work), traced = self.trace(args, plan.stage, rank=rank)
+            compiled = traced == 1 and args.offload != "all"
+            repeats = args.grad_accumulation_steps / traced
+            passes = Passes(self.passes(args, plan.stage), repeats, traced, compiled)
+            if rank == 0 or not plan.partition.even or args.row_shares or speeds != self._speeds[0]:
+                found.append(update_times(plan, work, passes, speeds, self.link_rate, rank))
+        return max(found, key=lambda times: times.total)
+
+    def on_disk(self, args: SimpleNamespace) -> SimpleNamespace:
+        """`args`, with frozen weights on disk if that is left to us and they are worth it."""
+        on_disk = varied(args, offload="frozen")
+        left_to_us = "offload" in self.free and args.offload == "none"
+        return on_disk if left_to_us and self.plan(on_disk, 3).offloads else args
+
+    def _tiles(self, args: SimpleNamespace) -> list[int]:
+        """The sizes that are left to us and worth trying, largest first."""
+        if "tile_tokens" not in self.free or args.tile_tokens:
+            return []
+        rows, row = max(self.batch(args, rank)[0].shape for rank in range(args.ranks))
+        row = PAD * math.ceil((row - 1) / PAD)
+        whole_rows = min(rows * row, max(row, _USUAL_TILE))
+        part_of_a_row = min(_USUAL_TILE, max(_LEAST_TILE, row // 4), row)
+        return list(dict.fromkeys([whole_rows, row, part_of_a_row]))
+
+    def _in_folds(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+        """With no folding, or with as much as fits."""
+        found = [self._least_moving(varied(args, fold=1), stages)]
+        if args.tile_tokens and not (found[0] and self._unfolded(found[0])):
+            for fold in _folds(args.grad_accumulation_steps):
+                if choice := self._least_moving(varied(args, fold=fold), stages):
+                    found.append(choice)
+                    break
+        return min(filter(None, found), key=lambda choice: choice.seconds, default=None)
+
+    def _unfolded(self, choice: Choice) -> bool:
+        """Whether it has nothing to gain from folding."""
+        return choice.fold == 1 and choice.times.compute >= _WORTH_IT * choice.seconds
+
+    def _least_moving(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         # Stage 3 never sends less than stage 2, and stage 2 updates faster than stage 1.
         lower = [stage for stage in stages if stage < 3]
         lower.sort(key=lambda stage: (self.costs(args, stage).bytes_sent, -stage))
-        choice = self._first_that_fits(args, lower)
+        forecast = _Traced(self, args)
+        choice = self._first_that_fits(forecast, args, lower)
         if choice or 3 not in stages:
             return choice
-        choices = [self._first_that_fits(args, [3])]
-        on_disk = self.leanest(args)
+        choices = [self._first_that_fits(forecast, args, [3])]
+        on_disk = self.on_disk(args)
         if on_disk is not args and (not choices[0] or args.ranks > 1):
-            choices.append(self._first_that_fits(on_disk, [3]))
-        return min(filter(None, choices), key=self._seconds, default=None)
+            choices.append(self._first_that_fits(forecast, on_disk, [3]))
+        return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)
 
-    def _seconds(self, choice: Choice) -> float:
-        return choice.bytes_sent / self.link_rate + choice.bytes_read / _DISK_RATE
-
-    def _first_that_fits(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+    def _first_that_fits(
+        self, forecast: Forecast, args: SimpleNamespace, stages: Sequence[int]
+    ) -> Choice | None:
         set_ups = [SetUp(stage, args.offload, args.shares) for stage in stages]
         budgets = self.budgets(args)
-        fitted = first_that_fits(_Traced(self, args), set_ups, budgets, self.may_share(args))
+        fitted = first_that_fits(forecast, set_ups, budgets, self.may_share(args))
         if fitted is None:
             return None
-        set_up = fitted.set_up
-        plan = fitted.plan
-        steps = args.grad_accumulation_steps
-        by_rank = [costs(plan, steps, rank=rank) for rank in plan.partition.distinct()]
+        set_up, plan = fitted.set_up, fitted.plan
+        shares = list(set_up.shares) if set_up.shares else None
+        args = varied(args, shares=shares)
+        if not moves_in_each_pass(plan) and self.fold(args, plan.stage) > 1:
+            return None  # The run would not fold, since every unit is kept.
+        passes = self.passes(args, plan.stage)
+        by_rank = [costs(plan, passes, rank=rank) for rank in plan.partition.distinct()]
         return Choice(
             set_up.stage,
             set_up.offload,
-            list(set_up.shares) if set_up.shares else None,
+            shares,
             fitted.peaks,
+            self.times(args, plan),
             bytes_sent=max(own.bytes_sent for own in by_rank),
             bytes_read=max(own.disk.read for own in by_rank),
+            bytes_written=max(own.disk.written for own in by_rank),
+            tile_tokens=args.tile_tokens or None,
+            fold=self.fold(args, plan.stage),
             kept_units=by_rank[0].kept_units,
             kept=[bucket.label for bucket in plan.buckets if bucket.kept],
             budgets=budgets,
         )
 
-    def _build(self, args: SimpleNamespace) -> dict[str, Any]:
-        key = _key(args, without=_NOT_BUILT)
-        if self._built is None or self._built[0] != key:
-            with rehearse(args.ranks):
-                self._built = key, self.outline.build(args)
-        return self._built[1]
+
+def _folds(accumulation: int) -> Iterator[int]:
+    """Largest first: for each number of passes, the smallest fold that makes so few."""
+    sizes = (math.ceil(accumulation / passes) for passes in range(1, accumulation))
+    yield from dict.fromkeys(sizes)
 
 
 class _Traced(Forecast):
@@ -218,6 +246,7 @@ class _Traced(Forecast):
     def __init__(self, planner: Planner, args: SimpleNamespace) -> None:
         self._planner = planner
         self._args = args
+        self._activations = 0
 
     def plan(self, set_up: SetUp) -> Plan:
         return self._planner.estimate(self._with(set_up), set_up.stage).plan
@@ -225,31 +254,18 @@ class _Traced(Forecast):
     def costs(self, set_up: SetUp, rank: int) -> Costs:
         return self._planner.costs(self._with(set_up), set_up.stage, rank)
 
+    def least_activations(self) -> int:
+        """Half of an earlier set-up's, which may include weights that it had gathered."""
+        return self._activations // 2
+
     def peaks(self, set_up: SetUp) -> list[int]:
-        return self._planner.peaks(self._with(set_up), set_up.stage)
+        args = self._with(set_up)
+        found = [self._planner.peak(args, set_up.stage, rank=rank) for rank in range(args.ranks)]
+        self._activations = min(peak.activations for peak in found)
+        return [peak.total for peak in found]
 
     def peaks_with_all_kept(self, set_up: SetUp) -> list[int]:
         return self._planner.peaks(self._with(set_up), set_up.stage, all_kept=True)
 
     def _with(self, set_up: SetUp) -> SimpleNamespace:
         return varied(self._args, offload=set_up.offload, shares=set_up.shares)
-
-
-def _costs(estimate: Estimate, args: SimpleNamespace) -> list[Costs]:
-    return [estimate.costs(rank) for rank in range(args.ranks if args.shares else 1)]
-
-
-def _key(args: SimpleNamespace, *more: Any, without: Collection[str]) -> str:
-    return json.dumps(
-        [{k: v for k, v in vars(args).items() if k not in without}, more], sort_keys=True
-    )
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is many small objects, which the collector would walk again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

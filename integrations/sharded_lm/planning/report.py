@@ -1,53 +1,84 @@
 """The planner's answer, as JSON."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 
-from sharded_lm.compat.reuse import varied
-from sharded_lm.inputs.data import iters_for
-from sharded_lm.planning.advice import advise, longest_row
+from sharded_lm.planning import pace
+from sharded_lm.planning.advice import flags_for, longest_row, rounds_more
+from sharded_lm.planning.alternatives import Way, ways
 from sharded_lm.planning.planner import Choice, Planner
-from sharded_optim.integration import machine_memory, measure_disk
+from sharded_lm.planning.whole_run import wear_warning, whole_run
+from sharded_optim.integration import Speeds, machine_memory
 
-# Bytes a second, at the link's nominal rate. Thunderbolt's is that of versions 3 and 4.
-LINKS = {"1 Gbit Ethernet": 1e9 / 8, "10 Gbit Ethernet": 10e9 / 8, "Thunderbolt": 40e9 / 8}
 _ADVISED: tuple[str, ...] = ("ranks", "grad_checkpoint", "batch_size", "grad_accumulation_steps")
-_ADVISED += ("master_dtype", "lean_state")
+_ADVISED += ("master_dtype", "lean_state", "row_shares")
+_CHOSEN = ("offload", "shares", "peak_bytes", "bytes_sent", "kept_units", "tile_tokens", "fold")
 # From here on, attention's scores are a large part of a plan that is made on a CPU.
 _LONG_ROW = 4096
 
 
 def report(args: SimpleNamespace) -> dict[str, Any]:
     notes = []
+    if args.ranks_assumed:
+        notes.append("this is for two machines; for one, add --ranks 1")
     if args.batch_size % args.ranks and not args.row_shares:
         asked = args.batch_size
         args.batch_size = math.ceil(asked / args.ranks) * args.ranks
         notes.append(f"{args.ranks} ranks cannot split batch_size {asked}, so it is raised")
-    planner = Planner(args, args.memory or args.memory_budget or machine_memory(), args.free)
-    if not planner.outline.headers:
-        notes.append("not all weights files are there, so the model is taken from its config")
-    if planner.longest_row is None:
-        notes.append("no data was named, so every row is taken to have max_seq_length tokens")
-    stages = [0, 2, 3] if args.compute_dtype or args.offload != "none" else [0, 1, 2, 3]
+    budget = args.memory or args.memory_budget or machine_memory()
+    link = args.link or pace.LINKS["1 Gbit Ethernet"]
+    planner = Planner(args, budget, args.free, link, _speeds(args, notes))
     rows, tokens = planner.batch(args)[0].shape
-    if tokens >= _LONG_ROW and mx.default_device() == mx.cpu:
-        notes.append(
-            "a CPU holds all of attention's scores and Metal does not, so a Mac needs less"
-        )
+    notes += _notes(planner, args, tokens)
+
     budgets = planner.budgets(args)
     result = {"model": args.model, "ranks": args.ranks, "memory_bytes": min(budgets)}
     result |= {"micro_batch": rows, "tokens": tokens, "notes": notes, "memory_by_rank": budgets}
+    result["speeds"] = {
+        "tflops": [own.tflops for own in planner.speeds(args)],
+        "link": link if args.ranks > 1 else None,
+        "measured": not args.tflops,
+    }
+    stages = [0, 2, 3] if args.compute_dtype or args.offload != "none" else [0, 1, 2, 3]
     result["stages"] = {str(stage): _stage(planner, args, stage) for stage in stages}
-    settings, choice = advise(planner, args) or (args, None)
-    result["advice"] = choice and _advice(planner, args, settings, choice)
-    result["longest_row"] = longest_row(planner, settings)
-    chosen = varied(settings, offload=choice.offload, shares=choice.shares) if choice else args
-    result["disk"] = _disk(planner, chosen, args, choice) if chosen.offload != "none" else None
+    best, others = ways(planner, args)
+    result["advice"] = best.choice and _advice(args, best, best.choice)
+    result["alternatives"] = [_alternative(args, way) for way in others]
+    result["longest_row"] = longest = longest_row(best.planner, best.args)
+    result["rows_that_fit"] = planner.rows.share_within(longest)
+    result["disk"] = best.choice and _disk(args, best, best.choice)
+    notes += planner.remarks
     return result
+
+
+def _speeds(args: SimpleNamespace, notes: list[str]) -> list[Speeds]:
+    if args.tflops:
+        speeds = list(map(Speeds.of_a_mac, args.tflops))
+    elif own := pace.measured(args.offload_dir, with_disk=not args.disk):
+        speeds = [own]
+    else:
+        notes.append("this machine's speed could not be measured, so an M1 Max's is assumed")
+        speeds = [pace.USUAL_MAC]
+    return [replace(own, read=args.disk, write=args.disk) if args.disk else own for own in speeds]
+
+
+def _notes(planner: Planner, args: SimpleNamespace, tokens: int) -> list[str]:
+    notes = []
+    if not planner.outline.headers:
+        notes.append("not all weights files are there, so the model is taken from its config")
+    if planner.rows.longest is None:
+        notes.append("no data was named, so every row is taken to have max_seq_length tokens")
+    if mx.default_device() == mx.cpu and (tokens >= _LONG_ROW or args.tflops):
+        notes.append(
+            "a CPU holds all of attention's scores and Metal does not, so a Mac needs less"
+        )
+    if args.ranks > 1 and not args.link:
+        notes.append("the link is taken to be 1 Gbit Ethernet; name yours with --link")
+    return notes
 
 
 def _stage(planner: Planner, args: SimpleNamespace, stage: int) -> dict[str, Any]:
@@ -60,55 +91,59 @@ def _stage(planner: Planner, args: SimpleNamespace, stage: int) -> dict[str, Any
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
         "fits": spares[rank] >= 0,
         "bytes_sent": costs.bytes_sent,
-        "seconds": {link: costs.bytes_sent / rate for link, rate in LINKS.items()},
+        "seconds": {link: costs.bytes_sent / rate for link, rate in pace.LINKS.items()},
     }
 
 
-def _advice(
-    planner: Planner, args: SimpleNamespace, settings: SimpleNamespace, choice: Choice
-) -> dict[str, Any]:
-    advice = {"zero_stage": choice.stage} | {name: getattr(settings, name) for name in _ADVISED}
-    for name in ("offload", "shares", "peak_bytes", "bytes_sent", "kept_units"):
-        advice[name] = getattr(choice, name)
+def _advice(asked: SimpleNamespace, way: Way, choice: Choice) -> dict[str, Any]:
+    planner, args = way.planner, way.args
+    advice = {"zero_stage": choice.stage} | {name: getattr(args, name) for name in _ADVISED}
+    advice |= {name: getattr(choice, name) for name in _CHOSEN}
+    run, budgets, times = whole_run(planner, asked, args, choice), choice.budgets, choice.times
     return advice | {
+        "flags": flags_for(asked, args),
+        "machines": way.machines,
+        # It plans the run and gathers each save, so it has the most to hold.
+        "rank_0": way.machines[budgets.index(max(budgets))],
         "peak_by_rank": choice.peaks,
-        "memory_by_rank": planner.budgets(settings),
-        "stock_peak_bytes": max(planner.peaks(settings, 0)),
-        "iters_factor": max(1, args.batch_size // settings.batch_size),
+        "memory_by_rank": budgets,
+        "stock_peak_bytes": max(planner.peaks(args, 0)),
+        "iters_factor": max(1, asked.batch_size // args.batch_size),
+        "changes_result": rounds_more(args, asked),
+        "updates": run.updates,
+        "seconds_per_update": choice.seconds,
+        "seconds_in_all": run.seconds,
+        "seconds": {name: getattr(times, name) for name in ("compute", "link", "disk", "host")},
+        "bound_by": times.bound_by,
+        "written_bytes": run.written,
+        "warning": wear_warning(run.written) or None,
     }
 
 
-def _disk(
-    planner: Planner, args: SimpleNamespace, asked: SimpleNamespace, choice: Choice | None
-) -> dict[str, Any]:
-    """On the rank that stores most, and with the saves, which rank 0 writes."""
-    stage = choice.stage if choice else 3
-    estimate = planner.estimate(args, 3)
-    use = max(
-        (planner.costs(args, stage, r).disk for r in range(args.ranks)), key=lambda u: u.space
-    )
-    # A weight that the loader has stacked or cast is in no file, and is copied once.
-    in_files = {(str(array.dtype), array.nbytes) for array in planner.outline.tensors().values()}
-    copies = sum(
-        p.nbytes for p in estimate.weights_on_disk() if (str(p.dtype), p.nbytes) not in in_files
-    )
-    iters = iters_for(asked, planner.train_rows) if asked.epochs else max(0, asked.iters)
-    updates = iters // asked.grad_accumulation_steps
-    saves = math.ceil(iters / asked.save_every)
-    weights, checkpoint = estimate.saved_bytes()
-    # Each save writes the main weights file and a numbered one.
-    each_save = 2 * weights
-    if args.keep_checkpoints:
-        each_save += checkpoint
-    read = choice.bytes_read if choice else use.read
-    speed = measure_disk(args.offload_dir)
+def _alternative(asked: SimpleNamespace, way: Way) -> dict[str, Any]:
+    flags = flags_for(asked, way.args)
     return {
-        "space_bytes": use.space + copies,
-        "read_bytes": read,
-        "written_bytes": use.written,
-        "updates": updates,
-        "run_written_bytes": use.space + copies + updates * use.written + saves * each_save,
-        "read_rate": speed.read,
-        "write_rate": speed.write,
-        "seconds": read / speed.read + use.written / speed.write,
+        "name": way.name,
+        "machines": way.machines,
+        "flags": flags,
+        "seconds_per_update": way.choice and way.choice.seconds,
+        "written_bytes": way.choice and way.choice.bytes_written,
+        # Row shares weight each token alike, where stock on several ranks weights each rank alike.
+        "changes_result": rounds_more(way.args, asked) or way.name == "row shares",
+    }
+
+
+def _disk(asked: SimpleNamespace, way: Way, choice: Choice) -> dict[str, Any] | None:
+    if choice.offload == "none":
+        return None
+    run, speeds = whole_run(way.planner, asked, way.args, choice), way.planner.speeds(way.args)[0]
+    return {
+        "space_bytes": run.space,
+        "read_bytes": choice.bytes_read,
+        "written_bytes": choice.bytes_written,
+        "updates": run.updates,
+        "run_written_bytes": run.written,
+        "read_rate": speeds.read,
+        "write_rate": speeds.write,
+        "seconds": choice.bytes_read / speeds.read + choice.bytes_written / speeds.write,
     }

@@ -1,99 +1,180 @@
-"""The planner's answer, as text."""
+"""The planner's answer, as text: the advice first, and then the details."""
 
+import textwrap
 from typing import Any
 
 from sharded_lm.inputs.errors import printable
 from sharded_lm.planning.flags import as_flags
+from sharded_lm.planning.pace import LINKS
 from sharded_lm.planning.planner import MARGIN
-from sharded_lm.planning.report import LINKS
 from sharded_optim.integration import size_text
 
 _HELD = ("weights", "masters", "optimizer_state", "gradients", "gathered")
 _PARTS = (*_HELD, "activations", "logits", "attention", "peak")
-_BAR = 40
+_BAR, _WIDTH = 40, 100
+_BOUNDS = {"compute": "compute", "link": "the link", "disk": "the disk", "host": "the host"}
 
 
 def as_text(result: dict[str, Any]) -> str:
-    stages = result["stages"].values()
     budgets = result["memory_by_rank"]
-    alike = len(set(budgets)) == 1
-    rows = {"on each rank" if alike else "on the fullest": [f"stage {s}" for s in result["stages"]]}
-    for part in _PARTS:
-        label = "gathered units" if part == "gathered" else part.replace("_", " ")
-        rows[label] = [size_text(stage[f"{part}_bytes"]) for stage in stages]
-    rows["fits"] = ["yes" if stage["fits"] else "no" for stage in stages]
-    if result["ranks"] > 1:
-        rows["sent per update"] = [size_text(stage["bytes_sent"]) for stage in stages]
-        for link in LINKS:
-            rows[f"  {link}"] = [f"{stage['seconds'][link]:,.2f} s" for stage in stages]
-    sizes = " and ".join(map(size_text, budgets[:1] if alike else budgets))
+    sizes = " and ".join(map(size_text, budgets[:1] if len(set(budgets)) == 1 else budgets))
     head = (
-        f"{printable(result['model'])} on {_count(result['ranks'], 'rank')} of {sizes}, with a "
+        f"{printable(result['model'])} on {_count(result['ranks'], 'machine')} of {sizes}, with a "
         f"micro-batch of {result['micro_batch']} x {result['tokens']} tokens"
     )
-    table = [
-        f"{name:<18}" + "".join(f"{cell:>12}" for cell in cells) for name, cells in rows.items()
-    ]
-    notes = [f"note: {note}" for note in result["notes"]]
-    return "\n".join([head, *notes, "", *table, "", *_advice(result), *_disk(result["disk"])])
+    notes = [f"note: {printable(note)}" for note in result["notes"]]
+    parts = [[head, *notes], _advice(result), _alternatives(result), _bars(result), _table(result)]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def duration(seconds: float) -> str:
+    for unit, length, least in (("days", 86400, 2), ("hours", 3600, 1.5), ("minutes", 60, 2)):
+        if seconds >= least * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
 def _count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def _machine(result: dict[str, Any], number: int) -> str:
+    budgets, tflops = result["memory_by_rank"], result["speeds"]["tflops"]
+    if len(set(zip(budgets, tflops))) == 1:
+        return "one machine"
+    speed = f", {tflops[number]:.3g} TFLOP/s" if budgets.count(budgets[number]) > 1 else ""
+    return f"the {size_text(budgets[number])}{speed} machine"
+
+
+def _machines(result: dict[str, Any], numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return f"{_machine(result, numbers[0])} alone" if result["ranks"] > 1 else "one machine"
+    larger = "the larger " if len(numbers) < result["ranks"] else ""
+    return f"{larger}{len(numbers)} machines"
+
+
 def _advised_flags(advice: dict[str, Any]) -> list[str]:
     options = {"zero_stage": advice["zero_stage"], "batch_size": advice["batch_size"]}
     if advice["grad_accumulation_steps"] > 1:
         options["grad_accumulation_steps"] = advice["grad_accumulation_steps"]
-    if advice["grad_checkpoint"]:
-        options["grad_checkpoint"] = True
     if advice["master_dtype"] == "model":
         options["master_dtype"] = "model"
-    if advice["lean_state"]:
-        options["lean_state"] = True
+    for name in ("grad_checkpoint", "lean_state", "tile_tokens"):
+        if advice[name]:
+            options[name] = advice[name]
     if advice["offload"] != "none":
         options["offload"] = advice["offload"]
     if advice["shares"]:
         options["shares"] = ",".join(f"{share:g}" for share in advice["shares"])
-    if advice["kept_units"]:
+    # A run with a named stage keeps units, and shortens its folds, only to fill a budget.
+    in_part = advice["tile_tokens"] and advice["fold"] < advice["grad_accumulation_steps"]
+    if advice["kept_units"] or in_part:
         sizes = [f"{budget / 1e9:g}GB" for budget in advice["memory_by_rank"]]
         options["memory_budget"] = sizes[0]
         if len(set(sizes)) > 1:
             options["memory_budget"] += " (each rank its own)"
-    return as_flags(options)
+    flags = as_flags(options)
+    if advice["iters_factor"] > 1:
+        flags.append(f"(and {advice['iters_factor']} times the iters, which count micro-batches)")
+    return flags
 
 
 def _advice(result: dict[str, Any]) -> list[str]:
-    longest = f"Rows of up to {result['longest_row']:,} tokens fit."
     if (advice := result["advice"]) is None:
         nothing = "Nothing fits, on any number of machines. Lower max_seq_length or num_layers."
-        return [nothing, longest] if result["longest_row"] else [nothing]
-    flags = _advised_flags(advice)
+        return [nothing, _longest(result)] if result["longest_row"] else [nothing]
     lines = []
-    if more := advice["ranks"] - result["ranks"]:
+    if (more := advice["ranks"] - result["ranks"]) > 0:
         lines.append(f"Nothing fits on {_count(result['ranks'], 'machine')}: add {more}.")
+    lines.append(
+        f"The fastest settings that fit, with {MARGIN - 1:.0%} to spare, are on "
+        f"{_machines(result, advice['machines'])}:"
+    )
+    lines += [f"  {' '.join(_advised_flags(advice))}", ""]
+    peaks = dict.fromkeys(
+        f"{size_text(peak)} of {size_text(budget)}"
+        for peak, budget in zip(advice["peak_by_rank"], advice["memory_by_rank"])
+    )
     kept = f", with {_count(advice['kept_units'], 'unit')} kept" if advice["kept_units"] else ""
-    if advice["iters_factor"] > 1:
-        flags.append(f"(and {advice['iters_factor']} times the iters, which count micro-batches)")
-    return [
-        *lines,
-        f"The fastest settings that fit on {advice['ranks']}, with {MARGIN - 1:.0%} to spare:",
-        f"  {' '.join(flags)}",
-        f"They peak at {size_text(advice['peak_bytes'])}{kept}, and send "
-        f"{size_text(advice['bytes_sent'])} per update. {longest}",
-        "",
-        *_bars(advice),
-    ]
+    rows = {"memory": f"They peak at {' and '.join(peaks)}{kept}."}
+    rows["time"] = (
+        f"{duration(advice['seconds_per_update'])} an update, and "
+        f"{duration(advice['seconds_in_all'])} for {_count(advice['updates'], 'update')}."
+    )
+    rows["bound by"] = _bound(result, advice)
+    rows["writes"] = _writes(advice, result["disk"])
+    if advice["changes_result"]:
+        rows["result"] = "This rounds the optimizer's state, so the weights will differ slightly."
+    if advice["ranks"] > 1 and len(set(advice["memory_by_rank"])) > 1:
+        order = ", and its share first" if advice["shares"] and advice["rank_0"] else ""
+        rows["rank 0"] = (
+            f"It plans and saves, so let it be {_machine(result, advice['rank_0'])}: put that "
+            f"first in the hostfile{order}."
+        )
+    rows["rows"] = _longest(result)
+    if warning := advice["warning"]:
+        rows["warning"] = f"{warning[0].upper()}{warning[1:]}."
+    for name, text in rows.items():
+        indents = {"initial_indent": f"  {name:<10}", "subsequent_indent": " " * 12}
+        lines += textwrap.TextWrapper(_WIDTH, **indents).wrap(text)  # type: ignore[arg-type]
+    return lines
 
 
-def _bars(advice: dict[str, Any]) -> list[str]:
+def _bound(result: dict[str, Any], advice: dict[str, Any]) -> str:
+    seconds, speeds = advice["seconds"], result["speeds"]
+    rates = (speeds["tflops"][min(m, len(speeds["tflops"]) - 1)] for m in advice["machines"])
+    tflops = " and ".join(dict.fromkeys(f"{rate:.3g}" for rate in rates))
+    how = "this machine's speed" if speeds["measured"] else f"{tflops} TFLOP/s"
+    parts = [f"computes for {duration(seconds['compute'])} at {how}"]
+    if advice["ranks"] > 1:
+        parts.append(f"sends {size_text(advice['bytes_sent'])} in {duration(seconds['link'])}")
+    if result["disk"]:
+        rate = size_text(result["disk"]["read_rate"])
+        parts.append(f"uses the disk for {duration(seconds['disk'])} at {rate}/s")
+    return f"{_BOUNDS[advice['bound_by']].capitalize()}. An update {', and '.join(parts)}."
+
+
+def _writes(advice: dict[str, Any], disk: dict[str, Any] | None) -> str:
+    text = f"{size_text(advice['written_bytes'])} in all, saves included."
+    if disk:
+        space, read, written = (size_text(disk[f"{n}_bytes"]) for n in ("space", "read", "written"))
+        text += f" An update reads {read}"
+        text += f" and writes {written}" if disk["written_bytes"] else ""
+        text += f", in {space} of scratch files." if disk["space_bytes"] else "."
+    return text
+
+
+def _longest(result: dict[str, Any]) -> str:
+    text = f"Rows of up to {result['longest_row']:,} tokens fit, at the leanest settings"
+    if (share := result["rows_that_fit"]) is None:
+        return f"{text}."
+    return f"{text}: {'all' if share == 1 else f'about {min(share, 0.99):.0%}'} of yours."
+
+
+def _alternatives(result: dict[str, Any]) -> list[str]:
+    rows = []
+    for way in result["alternatives"]:
+        cable = ["over Thunderbolt"] if way["name"] == "thunderbolt" else []
+        flags = ["with", *way["flags"]] if way["flags"] else []
+        name = " ".join([_machines(result, way["machines"]), *cable, *flags])
+        if way["seconds_per_update"] is None:
+            rows.append((name, "does not fit"))
+            continue
+        cost = f"{duration(way['seconds_per_update'])} an update"
+        cost += f", writing {size_text(way['written_bytes'])}" if way["written_bytes"] else ""
+        rows.append((name, cost + (" (changes the result)" if way["changes_result"] else "")))
+    return ["Other ways:", *(f"  {name}: {cost}" for name, cost in rows)] if rows else []
+
+
+def _bars(result: dict[str, Any]) -> list[str]:
     """█ is used, ░ is free, and ▓ is more than the machine has."""
+    if (advice := result["advice"]) is None:
+        return []
     stock = advice["stock_peak_bytes"]
     bytes_per_cell = max(stock, *advice["memory_by_rank"]) / _BAR
     ranks = list(zip(advice["peak_by_rank"], advice["memory_by_rank"]))
     if len(set(ranks)) == 1:
-        shown = {"each rank": ranks[0]}
+        shown = {"each rank" if len(ranks) > 1 else "advised": ranks[0]}
     else:
         shown = {f"rank {rank}": sizes for rank, sizes in enumerate(ranks)}
     lines = []
@@ -109,16 +190,19 @@ def _bars(advice: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _disk(disk: dict[str, Any] | None) -> list[str]:
-    if not disk:
-        return []
-    space, read, written, run = (
-        size_text(disk[f"{name}_bytes"]) for name in ("space", "read", "written", "run_written")
-    )
-    rates = f"{size_text(disk['read_rate'])}/s and {size_text(disk['write_rate'])}/s"
-    return [
-        "",
-        f"Offloading takes {space} of disk. An update reads {read} and writes {written}.",
-        f"At this disk's {rates} that takes {disk['seconds']:,.1f} s: no update is faster.",
-        f"The run's {_count(disk['updates'], 'update')} and its saves write {run} in all.",
+def _table(result: dict[str, Any]) -> list[str]:
+    stages = result["stages"].values()
+    alike = len(set(result["memory_by_rank"])) == 1
+    rows = {"on each rank" if alike else "on the fullest": [f"stage {s}" for s in result["stages"]]}
+    for part in _PARTS:
+        label = "gathered units" if part == "gathered" else part.replace("_", " ")
+        rows[label] = [size_text(stage[f"{part}_bytes"]) for stage in stages]
+    rows["fits"] = ["yes" if stage["fits"] else "no" for stage in stages]
+    if result["ranks"] > 1:
+        rows["sent per update"] = [size_text(stage["bytes_sent"]) for stage in stages]
+        for link in LINKS:
+            rows[f"  {link}"] = [f"{stage['seconds'][link]:,.2f} s" for stage in stages]
+    table = [
+        f"{name:<18}" + "".join(f"{cell:>12}" for cell in cells) for name, cells in rows.items()
     ]
+    return ["For comparison, each stage with your options alone. Stage 0 is stock mlx-lm.", *table]

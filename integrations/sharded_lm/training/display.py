@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import mlx.core as mx
 from rich.box import ROUNDED
@@ -31,18 +32,28 @@ def say(verb: str, text: str) -> None:
     _print(f"  [bold green]{verb}[/]  [grey50]{escape(printable(text))}[/]")
 
 
-def summary(optimizer: ShardedOptimizer, accumulation: int) -> None:
+def summary(optimizer: ShardedOptimizer, accumulation: int, passes: int) -> None:
+    """An update has `accumulation` micro-batches, in so many gradient `passes`."""
     handle = Handle(optimizer)
-    ours, stock = handle.costs(accumulation), handle.costs(accumulation, sharded=False)
-    kept = ours.kept_units
-    rows = {
-        "ranks": f"{handle.cluster.size} · {handle.cluster.comm.backend.name} backend",
-        "stage": f"{optimizer.stage}" + (f" · {kept} units kept" if kept else ""),
-        "memory per rank": f"{size_text(ours.held.total)} · stock, unsharded: "
-        f"{size_text(stock.held.total)} · before activations",
-        "sent per step": f"{size_text(ours.bytes_sent / accumulation)} · stock: "
-        f"{size_text(stock.bytes_sent / accumulation)} · bytes from each rank",
-    }
+    ours, stock = handle.costs(passes), handle.costs(accumulation, sharded=False)
+    stage = f"{optimizer.stage}"
+    if ours.kept_units:
+        stage += f" · {ours.kept_units} units kept"
+    if handle.tile_tokens:
+        stage += f" · tiles of {handle.tile_tokens:,} tokens"
+    memory = (
+        f"{size_text(ours.held.total)} · stock, unsharded: {size_text(stock.held.total)} · before "
+        "activations"
+    )
+    rows = {"stage": stage, "memory": memory}
+    if handle.cluster.size > 1:
+        rows = {
+            "ranks": f"{handle.cluster.size} · {handle.cluster.comm.backend.name} backend",
+            "stage": stage,
+            "memory per rank": memory,
+            "sent per step": f"{size_text(ours.bytes_sent / accumulation)} · stock: "
+            f"{size_text(stock.bytes_sent / accumulation)} · bytes from each rank",
+        }
     width = max(map(len, rows))
     body = "\n".join(f"  {key:<{width}}   [bold]{value}[/]" for key, value in rows.items())
     title = "[bold magenta]sharded-optim[/]"
@@ -55,6 +66,12 @@ def summary(optimizer: ShardedOptimizer, accumulation: int) -> None:
 def _bar(fraction: float) -> str:
     full = int(fraction * _BAR)
     return f"[blue]{'█' * full}{'░' * (_BAR - full)} {fraction:4.0%}[/]"
+
+
+class Figures(NamedTuple):
+    loss: float
+    tokens_per_second: float
+    peak: int  # The most bytes that any rank has held.
 
 
 class Progress:
@@ -73,14 +90,15 @@ class Progress:
         if time.monotonic() - self._shown > _SECONDS_OF_SILENCE:
             self.trained(iteration, computed)
 
-    def trained(
-        self, iteration: int, computed: int, loss: float | None = None, rate: float = 0
-    ) -> None:
+    def trained(self, iteration: int, computed: int, figures: Figures | None = None) -> None:
         first, then = next(mark for mark in reversed(self._marks) if mark[0] < computed)
         seconds = (time.monotonic() - then) / (computed - first) * (self._iters - computed)
-        figures = " " * 27 if loss is None else f"loss [bold]{loss:6.3f}[/]  {rate:8,.0f} tok/s"
+        text = " " * 43
+        if figures:
+            text = f"loss [bold]{figures.loss:6.3f}[/]  {figures.tokens_per_second:8,.0f} tok/s"
+            text += f"  peak {size_text(figures.peak):>9}"
         left = datetime.timedelta(seconds=round(seconds))
-        self._line(iteration, f"{figures}  {_bar(iteration / self._iters)}  [grey50]{left} left[/]")
+        self._line(iteration, f"{text}  {_bar(iteration / self._iters)}  [grey50]{left} left[/]")
 
     def validated(self, iteration: int, loss: float) -> None:
         self._line(iteration, f"[bold magenta]val[/]  [bold]{loss:6.3f}[/]")

@@ -16,14 +16,11 @@ from mlx_lm.tuner.trainer import default_loss
 
 from sharded_lm.head.loss import Batch, losses
 from sharded_lm.head.loss import loss as chunked_loss
-from sharded_lm.head.split import Splitter
-from sharded_lm.head.twin import Head
+from sharded_lm.head.split import why_not_together
 from sharded_lm.training.batches import Weighed
 from sharded_lm.training.position import Batches
-from sharded_optim.integration import why_not_side_by_side, with_vjp
+from sharded_optim.integration import with_vjp
 
-# Enough for the fused attention that a GPU would use. They are never computed.
-_TRIAL_TOKENS = 12
 # With an index, it stands for a batch. Even uncompiled, a step takes only arrays and constants.
 _IN_THE_FOLD = "in the fold"
 
@@ -32,15 +29,7 @@ def why_not_folded(model: Module, loss: Callable[..., Any]) -> str:
     """Empty if it is exact, and needs no more memory than the units' inputs."""
     if loss not in (default_loss, chunked_loss):
         return "the loss is not mlx-lm's own or sharded_lm.loss"
-    split, heads = Splitter(model), list[Head | mx.array]()
-    needs_logits = "its head cannot be taken in chunks"
-    if not split.possible:
-        return needs_logits
-    tokens = mx.zeros((1, _TRIAL_TOKENS), mx.int32)
-    model.train()
-    if why := why_not_side_by_side(model, lambda: heads.append(split(tokens))):
-        return why
-    return "" if isinstance(heads[0], Head) else needs_logits
+    return why_not_together(model)
 
 
 @dataclass

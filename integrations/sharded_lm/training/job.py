@@ -31,6 +31,7 @@ from sharded_lm.inputs.weights import load_adapters, load_start
 from sharded_lm.planning import auto
 from sharded_lm.training import display, folder, preflight
 from sharded_lm.training.batches import Weighing
+from sharded_lm.training.expected import Expected
 from sharded_lm.training.run import Run, Settings
 from sharded_optim import ClusterError, shard
 from sharded_optim.integration import FOR_RUNNING, Cluster, MemoryLimit, files, wrap_as_planned
@@ -159,7 +160,7 @@ class Job:
             trainer.train(model=model, optimizer=optimizer, **keywords)
             return
         sharded = wrap_as_planned(optimizer, model, self.keywords, self.settled.kept)
-        display.summary(sharded, args.grad_accumulation_steps)
+        choice = self.settled.choice
         # `mlx_lm.lora` reads this option and does not pass it on.
         keywords["args"].clear_cache_threshold = getattr(args, "clear_cache_threshold", 0)
         settings = Settings(
@@ -168,10 +169,13 @@ class Job:
             keep_best=args.keep_best,
             row_shares=args.row_shares,
             merges=self.merges,
+            fold=choice.fold if choice else None,
+            expected=Expected(choice.peaks, choice.seconds) if choice else None,
         )
         self.training = Run(
             keywords | {"model": model, "optimizer": sharded, "loss": loss}, settings
         )
+        display.summary(sharded, args.grad_accumulation_steps, self.training.passes)
         self.training(self._write_config, _refuse, args.resume_adapter_file)
 
     def _write_config(self) -> None:

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lm.tuner.callbacks import TrainingCallback
 
 from sharded_lm.training import display
+from sharded_lm.training.expected import Comparison, Expected
 from sharded_lm.training.feed import Feed
 from sharded_lm.training.metrics import REPORTING, Metrics
 from sharded_optim import ShardedOptimizer
@@ -30,7 +31,11 @@ class Reports(TrainingCallback):
         self.feed, self.weighing = feed, feed.weighing
         self.after_validation, self.progress = after_validation, display.Progress(done, iters)
         self._empty_rows_noted = 0
+        self._comparison: Comparison | None = None
         self._seconds = 0.0  # Of all the steps that have been reported.
+
+    def expect(self, expected: Expected | None) -> None:
+        self._comparison = Comparison(expected) if expected else None
 
     def stepped(self, iteration: int) -> None:
         self.progress.stepped(iteration, self.done + self.feed.computed(iteration - self.done))
@@ -43,11 +48,14 @@ class Reports(TrainingCallback):
         iteration = train_info["iteration"] + self.done
         loss = train_info["train_loss"] / share if share else math.nan
         computed = self.feed.computed(train_info["iteration"])
+        self._seconds += self.feed.args.steps_per_report / train_info["iterations_per_second"]
+        if self._comparison:
+            self._comparison.memory(peaks)
+            self._comparison.time(computed / self.feed.args.grad_accumulation_steps, self._seconds)
         if self.feed.folds:
             train_info = train_info | self._even_speeds(train_info, computed)
-        self.progress.trained(
-            iteration, self.done + computed, loss, train_info["tokens_per_second"]
-        )
+        figures = display.Figures(loss, train_info["tokens_per_second"], max(peaks))
+        self.progress.trained(iteration, self.done + computed, figures)
         self.metrics.add(
             {
                 "iteration": iteration,
@@ -68,7 +76,6 @@ class Reports(TrainingCallback):
 
     def _even_speeds(self, train_info: dict[str, Any], computed: int) -> dict[str, float]:
         """Since the run began, because a fold takes all its time in its first step."""
-        self._seconds += self.feed.args.steps_per_report / train_info["iterations_per_second"]
         steps_a_second = computed / self._seconds
         tokens_a_step = train_info["trained_tokens"] / train_info["iteration"]
         return {

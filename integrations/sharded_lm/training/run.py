@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -14,10 +15,12 @@ from sharded_lm.compat.datasets import digest_of
 from sharded_lm.compat.saves import Period
 from sharded_lm.compat.validation import ALL_BATCHES
 from sharded_lm.inputs.checks import rows_by_rank
+from sharded_lm.planning.whole_run import wear_warning
 from sharded_lm.training import display
 from sharded_lm.training.batches import Weighing
 from sharded_lm.training.checkpointer import Checkpointer
 from sharded_lm.training.departure import telling_what_is_safe
+from sharded_lm.training.expected import Expected
 from sharded_lm.training.feed import Feed, Finished, fold_size
 from sharded_lm.training.metrics import Metrics
 from sharded_lm.training.output import Output
@@ -51,6 +54,7 @@ class Settings:
     merges: bool = False
     # With tiles: the most micro-batches to fold, if a plan has found that not all would fit.
     fold: int | None = None
+    expected: Expected | None = None
 
 
 class Run:
@@ -80,6 +84,9 @@ class Run:
         self._valid_digest = None
         if settings.keep_best and cluster.rank == 0:
             self._valid_digest = digest_of(valid_set, args.max_seq_length)
+        self.fold = fold_size(self.handle, stock, settings.fold)
+        # The gradient passes of an update.
+        self.passes = math.ceil(args.grad_accumulation_steps / self.fold)
         self.done = 0
         # The iteration whose weights were last saved.
         self.saved: int | None = None
@@ -123,7 +130,19 @@ class Run:
             self.output.start_afresh(start)
         if self.settings.row_shares:
             self.position.check_same_draws()
-        self.output.forecast(saves=(self.args.iters - self.done) // self.args.steps_per_save + 1)
+        left = max(0, self.args.iters - self.done)
+        saves = left // self.args.steps_per_save + 1
+        self.output.forecast(saves)
+        self._warn_of_wear(left // self.args.grad_accumulation_steps, saves)
+
+    def _warn_of_wear(self, updates: int, saves: int) -> None:
+        weights, checkpoint = self.handle.file_sizes()
+        each_save = 2 * weights + (checkpoint if self.output.keep else 0)
+        each_update = max(
+            self.cluster.share(_STARTING, self.handle.own_costs(self.passes).disk.written)
+        )
+        if warning := wear_warning(updates * each_update + saves * each_save):
+            display.say("warning", warning)
 
     def _call_trainer(self) -> None:
         args = copy.copy(self.args)
@@ -131,8 +150,7 @@ class Run:
         args.steps_per_eval = self._continued(args.steps_per_eval)
         args.steps_per_report = self._continued(args.steps_per_report)
         args.steps_per_save = Period(args.steps_per_save, self._after_step)
-        fold = fold_size(self.handle, self.stock, self.settings.fold)
-        feed = Feed(self.handle, args, self.weighing, self.position, fold)
+        feed = Feed(self.handle, args, self.weighing, self.position, self.fold)
         args.val_batches = ALL_BATCHES
         callback = self.stock["training_callback"]
         self.reports = Reports(
@@ -144,11 +162,12 @@ class Run:
             callback,
             self._validated,
         )
+        self.reports.expect(self.settings.expected)
         ours: dict[str, Any] = {"args": args, "iterate_batches": feed.batches, "loss": feed.loss}
         ours["training_callback"] = self.reports
         with contextlib.ExitStack() as held, contextlib.suppress(Finished):
             held.callback(self.handle.count_only, 1)
-            if fold > 1:
+            if self.fold > 1:
                 held.callback(CompileOff().end)
             if self.cluster.rank == 0:
                 held.enter_context(stock_display_off())

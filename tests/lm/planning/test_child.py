@@ -8,5 +8,5 @@ def test_planning_runs_no_file_of_the_current_folder(tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     flags = "--train --iters 1 --batch-size 1 --val-batches 0 --num-layers -1 --memory-budget 1GB"
     lora.run(["--model", str(model), "--data", str(DATA), *flags.split()])
-    assert "ranks will peak at" in capsys.readouterr().out
+    assert "it will peak at" in capsys.readouterr().out
     assert not (tmp_path / "ran").exists()

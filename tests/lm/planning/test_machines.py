@@ -1,6 +1,7 @@
 """Ranks split a machine's memory only if they are on it, and leave other programs theirs."""
 
 import socket
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import psutil
@@ -9,6 +10,7 @@ import pytest
 from sharded_lm import plan
 from sharded_lm.inputs import options
 from sharded_lm.planning import auto, machine
+from sharded_lm.planning.pace import USUAL_MAC
 from sharded_optim.integration import Cluster
 from sharded_optim.testing import run_ranks
 from tests.distributed.common import this_rank
@@ -58,7 +60,7 @@ def test_spare_memory_is_what_no_other_program_uses(tmp_path, monkeypatch):
     args.model, args.num_layers, args.batch_size = str(tmp_path), 2, 1
 
     def choose(unused):
-        return auto._choose(vars(args), [10**10], [unused], args.free, 1e9)
+        return auto._choose(vars(args), [10**10], [unused], args.free, 1e9, [asdict(USUAL_MAC)])
 
     roomy = choose(10**10)
     crowded, full = choose(roomy.peak_bytes), choose(1)

@@ -1,0 +1,79 @@
+"""Speeds: this machine's as they are measured, and those of links and Macs that are not at hand."""
+
+import contextlib
+import functools
+import json
+import re
+import subprocess
+import sys
+from dataclasses import asdict, replace
+
+from sharded_lm.inputs import values
+from sharded_lm.inputs.values import Value
+from sharded_optim.integration import Speeds, measure_disk, measure_speeds, sizes
+
+# Bytes a second, at the link's nominal rate. Thunderbolt's is that of versions 3 and 4.
+LINKS = {"1 Gbit Ethernet": 1e9 / 8, "10 Gbit Ethernet": 10e9 / 8, "Thunderbolt": 40e9 / 8}
+# What TCP reaches. Wi-Fi has one channel for both directions, and its figure is a round one.
+NAMED_LINKS = {"wifi": 200e6 / 8, "thunderbolt": 16e9 / 8}
+# An M1 Max.
+USUAL_MAC = Speeds.of_a_mac(4.5)
+_BITS = {"k": 1e3, "m": 1e6, "g": 1e9}
+_BLOCKS_OF_DISK = 8
+_LONGEST_SECONDS = 60
+
+
+def link_rate(value: Value) -> float:
+    """Bytes a second, from "1Gbit", "wifi" or "500MB/s"."""
+    if (name := value.word.replace("-", "")) in NAMED_LINKS:
+        return NAMED_LINKS[name]
+    if bits := re.fullmatch(rf"({sizes.NUMBER}) ?([kmg])(bits?(/s)?|bps|be)", value.word):
+        rate = float(bits[1]) * _BITS[bits[2]] / 8
+    else:
+        rate = _bytes_a_second(value)
+    if not 1 <= rate < 2**63:
+        raise value.expected("a speed such as 1Gbit or 500MB/s, or wifi or thunderbolt")
+    return rate
+
+
+def disk_rate(value: Value) -> float:
+    if not (rate := _bytes_a_second(value)):
+        raise value.expected("a speed such as 3GB/s")
+    return rate
+
+
+tflops = values.number("a number above 0, such as 4.5", lambda number: 1e-6 <= number <= 1e6)
+
+
+def _bytes_a_second(value: Value) -> float:
+    """0 if it is no such speed. "Gb/s" means bits to some and bytes to others, so it is none."""
+    if not value.word.endswith("b/s") or re.search("[GMK]b/s", str(value.content)):
+        return 0
+    return sizes.parse_size(value.word.removesuffix("/s")) or 0
+
+
+@functools.cache
+def measured(offload_dir: str | None, with_disk: bool) -> Speeds | None:
+    """In a child process, so that it adds nothing to this one's peak. None if that fails."""
+    # Without -P the child would import the user's own files, such as a tokenize.py, from here.
+    command = [sys.executable, "-P", "-m", __name__, json.dumps([offload_dir, with_disk])]
+    try:
+        output = subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_LONGEST_SECONDS
+        )
+    except subprocess.SubprocessError:
+        return None
+    return Speeds(**json.loads(output.splitlines()[-1]))
+
+
+def _measure(offload_dir: str | None, with_disk: bool) -> Speeds:
+    speeds = measure_speeds()
+    if with_disk:
+        with contextlib.suppress(OSError):  # A run that needs this folder says what is wrong.
+            disk = measure_disk(offload_dir, blocks=_BLOCKS_OF_DISK)
+            speeds = replace(speeds, read=disk.read, write=disk.write)
+    return speeds
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_measure(*json.loads(sys.argv[1])))))

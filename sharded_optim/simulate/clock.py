@@ -1,0 +1,86 @@
+"""How long an update takes: the longer of what overlaps, plus what does not, plus the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..plan import memory
+from ..plan.buckets import Plan
+from .speeds import Speeds
+from .work import Work
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds for an update on one rank. The parts overlap, so their sum may pass `total`."""
+
+    total: float
+    compute: float
+    link: float
+    disk: float
+    host: float
+    # For a pass over one micro-batch that takes no gradients.
+    validation: float
+
+    @property
+    def bound_by(self) -> str:
+        parts = {"compute": self.compute, "link": self.link, "disk": self.disk, "host": self.host}
+        return max(parts, key=parts.__getitem__)
+
+
+@dataclass(frozen=True)
+class Passes:
+    """An update's gradient passes, and what the traced one stands for."""
+
+    count: int
+    # The update's micro-batches over those that were traced, and how many were.
+    repeats: float
+    traced: int
+    compiled: bool
+
+
+def update_times(
+    plan: Plan, work: Work, passes: Passes, speeds: Speeds, link_rate: float, rank: int
+) -> Times:
+    forward, backward, head, update = (
+        speeds.seconds(tasks) for tasks in (work.forward, work.backward, work.head, work.update)
+    )
+    compute = (forward + backward + head) * passes.repeats + update
+    ranks = plan.partition.distinct()
+    # The ring is as slow as its busiest hop.
+    link = max(memory.bytes_sent(plan, passes.count, other) for other in ranks) / link_rate
+    use = memory.disk_use(plan, passes.count, rank)
+    disk = use.read / speeds.read + use.written / speeds.write
+    nodes = work.nodes * passes.repeats
+    host = nodes * speeds.build + work.pauses * passes.repeats * speeds.pause
+    # A compiled step is built once, and only copied at each call.
+    host += 0 if passes.compiled else nodes * speeds.build
+
+    moves = [
+        (
+            traffic,
+            traffic.sent_forward / link_rate + traffic.read_forward / speeds.read,
+            traffic.sent_backward / link_rate + traffic.read_backward / speeds.read,
+        )
+        for traffic in memory.traffic_by_unit(plan, rank)
+    ]
+    hidden = 0.0
+    if speeds.overlaps:
+        a_pass = passes.repeats / passes.count
+        blocks = [(traffic, early, late) for traffic, early, late in moves if traffic.is_block]
+        hidden += _hidden(forward * a_pass, [early for _, early, _ in blocks])
+        late = [seconds + traffic.written / speeds.write for traffic, _, seconds in blocks]
+        hidden += _hidden(backward * a_pass, late)
+        hidden *= passes.count
+    # New state is written on a thread of its own, while the next is computed.
+    state = memory.disk_use(plan, 0, rank).written
+    hidden += min(update, state / speeds.write)
+
+    # The host queues work while it is being done, unless it is the slower of the two.
+    total = max(compute + link + disk - hidden, nodes * speeds.queue) + host
+    validation = (forward + head / 3) / passes.traced + sum(early for _, early, _ in moves)
+    return Times(total, compute, link, disk, host, validation)
+
+
+def _hidden(compute: float, moves: Sequence[float]) -> float:
+    """Each block's transfers run beside the compute of one other block."""
+    return sum(min(seconds, compute / len(moves)) for seconds in moves)
