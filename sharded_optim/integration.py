@@ -43,9 +43,9 @@ from .plan.buckets import Plan
 from .plan.choice import Forecast, SetUp, first_that_fits
 from .plan.memory import Costs, costs, machine_memory, moves_in_each_pass, size_text
 from .plan.rules import inner_optimizers
-from .simulate.forward import added_bytes
 from .simulate.clock import Passes, Times, update_times
 from .simulate.estimate import Estimate, Traced
+from .simulate.forward import added_bytes
 from .simulate.peaks import Peak
 from .simulate.speeds import Speeds, measure_speeds
 from .startup import FOR_RUNNING
@@ -74,9 +74,9 @@ __all__ = [
     "SetUp",
     "Speeds",
     "StepListener",
-    "added_bytes",
     "Times",
     "Traced",
+    "added_bytes",
     "as_call_of",
     "costs",
     "declared",

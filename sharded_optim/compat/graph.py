@@ -56,6 +56,8 @@ class Operation:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     stream: Stream = _FIRST_CPU_STREAM
+    # Where it joins copies of one array, that is listed once, and stands for so many.
+    copies: int = 1
 
 
 class Graph:
@@ -80,6 +82,8 @@ class Graph:
             if primitive:
                 ins = _handles(desc, self._inputs_at)
                 operation = Operation(names[primitive], stream=_stream_of(primitive))
+                if operation.name == "Concatenate" and ins.count(ins[0]) == len(ins):
+                    operation.copies, ins = len(ins), ins[:1]
                 operation.inputs += map(self._at, ins)
                 operation.outputs += map(self._at, outs)
                 for value in operation.outputs:
@@ -171,7 +175,9 @@ def _primitive_names(outputs: Sequence[mx.array]) -> dict[int, str]:
 def _primitive_labels(outputs: Sequence[mx.array]) -> dict[int, str]:
     dot = io.StringIO()
     mx.export_to_dot(dot, *outputs)
-    return {int(at): name for at, name in re.findall(r'(\d+) \[label ="([\w ]+)', dot.getvalue())}
+    return {
+        int(at): name for at, name in re.findall(r'\{ (\d+) \[label ="([\w ]+)', dot.getvalue())
+    }
 
 
 def _peek(address: int, size: int) -> bytes:

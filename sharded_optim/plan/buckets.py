@@ -78,6 +78,7 @@ class Bucket:
     lean: bool = False
     # What the option asks for. `weights_on_disk` and `state_on_disk` say what follows from it.
     offloaded: bool = False
+    _moments: dict[Partition, dict[Kind, Layout]] = field(default_factory=dict, repr=False)
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -145,6 +146,11 @@ class Bucket:
 
         For an elementwise rule they have the parameters' shapes, and so the masters' pieces.
         """
+        if partition not in self._moments:
+            self._moments[partition] = self._find_moments(partition)
+        return self._moments[partition]
+
+    def _find_moments(self, partition: Partition) -> dict[Kind, Layout]:
         groups: dict[Kind, list[Tensor]] = {}
         if self.rule and self.rule.needs != "tree":
             for param in self.params:
@@ -171,6 +177,10 @@ class Plan:
         self.units = {}
         for bucket in self.buckets:
             self.units.setdefault(bucket.unit, []).append(bucket)
+
+    def copy(self) -> "Plan":
+        """One whose units may be kept without changing this one."""
+        return replace(self, buckets=[replace(bucket) for bucket in self.buckets])
 
     @property
     def trainable(self) -> list[Bucket]:

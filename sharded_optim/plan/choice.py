@@ -82,11 +82,7 @@ def _shared_out(
     """With the shares given, or else with shares that follow the room on each rank."""
     limits = [budget / forecast.margin for budget in budgets]
     # Before any peak is worked out, which is slow.
-    least = forecast.least_activations()
-    at_rest = [
-        limit - least - forecast.costs(set_up, rank).held.resting
-        for rank, limit in enumerate(limits)
-    ]
+    at_rest = [limit - _least_peak(forecast, set_up, rank) for rank, limit in enumerate(limits)]
     if (sum(at_rest) if may_share else min(at_rest)) < 0:
         return None
     for _ in range(_GUESSES_AT_SHARES):
@@ -99,6 +95,13 @@ def _shared_out(
             break
         set_up = replace(set_up, shares=[max(1, int(_SLOTS * r / sum(rooms))) for r in rooms])
     return None
+
+
+def _least_peak(forecast: Forecast, set_up: SetUp, rank: int) -> int:
+    held = forecast.costs(set_up, rank).held
+    # Below stage 2, MLX may apply one gradient before it has made the next.
+    gradients = held.gradients if set_up.stage > 1 else 0
+    return held.resting + max(gradients, forecast.least_activations())
 
 
 def _filled(forecast: Forecast, set_up: SetUp, peaks: list[int], spares: list[float]) -> Fitted:

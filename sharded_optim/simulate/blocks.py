@@ -87,8 +87,10 @@ class Blocks:
             passing = type("Skipped", (type(alike[0]),), {"__call__": _pass_on})
             for block in alike[1 : 1 + count]:
                 skipped.add(id(block))
-                block.freeze()
                 block.__class__ = passing
+                # As plain attributes its parts are no parameters, and no search goes through them.
+                vars(block).update(block)
+                block.clear()
         buckets = [bucket for bucket, found in owners.items() if not found & skipped]
         params = [p for p in plan.params if owner.get(id(p.container)) not in skipped]
         # The plan for the blocks that still run.

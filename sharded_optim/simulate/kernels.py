@@ -41,7 +41,7 @@ def kernel_of(operation: Operation, strides: Sequence[Strides]) -> Kernel:
     """`strides` are those of the operation's inputs."""
     name, inputs = operation.name, operation.inputs
     if name == "Concatenate":
-        return Kernel(dispatches=len(inputs))
+        return Kernel(dispatches=len(inputs) * operation.copies)
     if name in _PRODUCTS:
         return _copying([v for v, s in zip(inputs[:2], strides) if not _is_matrix(v, s)])
     if name == "ScaledDotProductAttention":

@@ -136,9 +136,11 @@ class Lifetimes:
             self._queues.wait_for(reader.stream, self._batches[value.producer])
 
     def _let_go(self, used: Sequence[Value], made: Sequence[Value] = ()) -> None:
-        self._uses.subtract(used)
-        for value in {*used, *made}:
-            if not self._uses[value] and value in self._views:
+        uses = self._uses
+        for value in used:
+            uses[value] -= 1
+        for value in (*used, *made):
+            if not uses.get(value) and value in self._views:
                 self._drop(self._views.pop(value).buffer)
 
     def _as_views(self, operation: Operation) -> list[_View] | None:

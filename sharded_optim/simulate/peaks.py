@@ -1,5 +1,6 @@
 """From a played graph of a few blocks to the peak of the whole model's step."""
 
+import math
 from dataclasses import dataclass, replace
 
 from ..compat.graph import Graph, Operation, Value
@@ -75,7 +76,10 @@ class PeakReader:
 
     def _for_each_micro_batch(self) -> int:
         """The bytes of its hidden states that are held while the head is computed."""
-        own = [b for b in self._played.buffers if b.from_source and b.shape[:2] == self._shape]
+        tokens = math.prod(self._shape)
+        own = [
+            b for b in self._played.buffers if b.from_source and math.prod(b.shape[:-1]) == tokens
+        ]
         logits = (b for b in self._played.buffers if b.shape[-1:] == (self._blocks.vocabulary,))
         then = max((buffer.born for buffer in logits if len(buffer.shape) > 2), default=0)
         held = [buffer.nbytes for buffer in own if buffer.born < then < buffer.last_read]

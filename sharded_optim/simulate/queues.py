@@ -28,6 +28,7 @@ class Batch(Generic[Held]):
     # Only a batch that was closed because it was full counts among the host's ten.
     counted: bool = False
     number: int = 0  # In the order of closing.
+    used: bool = False
     done: bool = False
 
 
@@ -56,7 +57,9 @@ class Queues(Generic[Held]):
     def open_batch(self, stream: Stream) -> Batch[Held]:
         if stream not in self._lanes:
             self._lanes[stream] = _Lane(stream.on_gpu)
-        return self._lanes[stream].open
+        batch = self._lanes[stream].open
+        batch.used = True
+        return batch
 
     def wait_for(self, stream: Stream, source: Batch[Held]) -> None:
         """The next operation on `stream` uses a result of `source`."""
@@ -82,8 +85,9 @@ class Queues(Generic[Held]):
             filled, lane.dispatches = divmod(total, CPU_DISPATCHES_PER_TASK)
             for _ in range(filled):
                 self._close(lane, counted=True)
-        while self._unfinished > MOST_TASKS:
+        if self._unfinished > MOST_TASKS:
             self._commit_gpu()
+        while self._unfinished > MOST_TASKS:
             self.finish(self._next_to_finish())
 
     def commit(self) -> list[Batch[Held]]:
@@ -120,7 +124,7 @@ class Queues(Generic[Held]):
     def _commit_gpu(self) -> None:
         """Before the host waits, it hands the GPU whatever it has queued."""
         for lane in self._lanes.values():
-            if lane.on_gpu:
+            if lane.on_gpu and lane.open.used:
                 self._close(lane, counted=False)
 
     def _close(self, lane: _Lane[Held], counted: bool) -> None:

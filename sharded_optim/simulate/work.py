@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _QUANTIZED = {"QuantizedMatmul", "GatherQMM"}
 _CURVES = re.compile("Sigmoid|Exp(?!and)|Log(?!ical)|Tanh|Erf|Power|Sin|Cos")
 _SOFTMAXES = {"Softmax", "LogSumExp"}
 _LOOKUPS = {"Gather", "GatherAxis"}
-# Only `awaited` joins so many arrays that are all the same one.
+# Only `awaited` joins so many copies of one array.
 _PARTS_OF_A_PAUSE = 100
 
 
@@ -107,26 +107,23 @@ class Tally:
                 part, count = work.update, update_factor
             else:
                 work.nodes += count
-                work.pauses += count * _is_pause(operation)
+                work.pauses += count * (operation.copies >= _PARTS_OF_A_PAUSE)
                 part = work.forward if operation in forward else work.backward
-                if _has_size(vocabulary, [*operation.inputs, *operation.outputs]):
-                    part = work.head
             if task := self._tasks.get(operation):
+                if operation in in_pass and _has_size(vocabulary, operation):
+                    part = work.head
                 part[task] = part.get(task, 0) + count
         return work
 
     def _following(self, value: Value) -> set[Operation]:
         found: set[Operation] = set()
+        values = {value}
         for operation in self._order:
-            if any(given is value or given.producer in found for given in operation.inputs):
+            if not values.isdisjoint(operation.inputs):
                 found.add(operation)
+                values.update(operation.outputs)
         return found
 
 
-def _is_pause(operation: Operation) -> bool:
-    inputs = operation.inputs
-    return len(inputs) >= _PARTS_OF_A_PAUSE and inputs[0] is inputs[-1]
-
-
-def _has_size(size: int, values: Iterable[Value]) -> bool:
-    return any(size in value.shape for value in values)
+def _has_size(size: int, operation: Operation) -> bool:
+    return any(size in value.shape for value in (*operation.inputs, *operation.outputs))

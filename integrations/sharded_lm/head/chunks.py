@@ -23,7 +23,8 @@ _MOST_BANDS = 8
 class Chunks:
     """Cuts `tokens` in all into chunks. `to_weights` sums the head's gradients so far."""
 
-    def __init__(self, head: Head, tokens: int) -> None:
+    def __init__(self, head: Head, tokens: int, models: int = 1) -> None:
+        """Where each chunk has the logits of several `models`, it is as many times smaller."""
         self._head = head
         self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
         self._size = math.ceil(tokens / max(1, min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)))
@@ -31,8 +32,9 @@ class Chunks:
         if tile_tokens := tile_tokens_of(head.model):
             self._size = min(self._size, max(_FEWEST_TOKENS, tile_tokens // _CHUNKS_A_TILE))
             self._tokens_at_once = min(tokens, tile_tokens)
+        self._size = math.ceil(self._size / models)
         # A longer sum would lose too many of bfloat16's digits.
-        self._sums_in_float32 = tokens > self._size * _MOST_CHUNKS
+        self._sums_in_float32 = tokens > self._size * models * _MOST_CHUNKS
         self.to_weights: dict[Place, mx.array] = {}
         self._latest: list[mx.array] = []
 

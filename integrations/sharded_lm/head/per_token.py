@@ -47,7 +47,7 @@ def token_kl(teacher: Module, student: Module, inputs: mx.array) -> mx.array:
         # After the student's, or MLX might compute all the teacher's chunks first.
         return _kl(logits_of(depends([own], [logits])[0], inputs), logits)
 
-    return _per_token(student, inputs, divergence, [column, inputs])
+    return _per_token(student, inputs, divergence, [column, inputs], models=2)
 
 
 def _check(name: str, tokens: mx.array, least: int) -> None:
@@ -105,7 +105,7 @@ def _log_softmax(logits: mx.array) -> mx.array:
 
 
 def _per_token(
-    model: Module, inputs: mx.array, function: Function, columns: Sequence[mx.array]
+    model: Module, inputs: mx.array, function: Function, columns: Sequence[mx.array], models: int = 1
 ) -> mx.array:
     split = Splitter(model)
 
@@ -117,7 +117,7 @@ def _per_token(
         if tracing() and not unchanged():
             tell(model, "its head holds an object that may change unseen")
             return function(head.logits, *columns)
-        return _in_chunks(head, inputs, function, columns, unchanged)
+        return _in_chunks(head, inputs, function, columns, models, unchanged)
 
     if not split.possible:
         return function(model(inputs), *columns)
@@ -130,12 +130,13 @@ def _in_chunks(
     inputs: mx.array,
     function: Function,
     columns: Sequence[mx.array],
+    models: int,
     unchanged: Callable[[], bool],
 ) -> mx.array:
     def of_logits(parts: Sequence[mx.array]) -> Callable[[mx.array], mx.array]:
         return lambda logits: function(logits, *parts)
 
-    chunks = Chunks(head, inputs.size)
+    chunks = Chunks(head, inputs.size, models)
     parts = [
         chunks.value(of_logits(rest), hidden, own)
         for hidden, own, *rest in chunks.cut(head.hidden, inputs, *columns)
@@ -152,7 +153,7 @@ def _in_chunks(
                 "token, whose gradient needs that head again. Put the setting back before the loss "
                 "returns."
             )
-        again, to_hidden = Chunks(head, inputs.size), []
+        again, to_hidden = Chunks(head, inputs.size, models), []
         again.wait_for(cotangents[0])
         for hidden, own, *rest, cotangent in again.cut(primals[0], inputs, *columns, *cotangents):
             _, part = again.value_and_gradient(of_logits(rest), hidden, own, cotangent)

@@ -24,17 +24,14 @@ _ADVISED = (
 )
 # The longest row is found to within this factor.
 _CLOSE = 1.05
+# Where memory grows with a row's square, a line says little of rows that are much longer.
+_FURTHEST = 8
 
 
 def advise(planner: Planner, args: SimpleNamespace, add_machines: bool = True) -> Advice | None:
     """The options nearest to `args` under which a set-up fits."""
     if choice := planner.choose(args, planner.stages(args)):
         return args, choice
-    # What no option below can shrink: the activations of one row, with checkpointing.
-    least = planner.leanest([*_leaner(args)][-1])
-    activations = planner.peak(least, 3).total - planner.costs(least, 3).held.total
-    if activations > 2 * max(planner.budgets(args)):
-        return None
     changes: list[dict[str, Any]] = [{}]
     if not args.lean_state and args.master_dtype != "model":
         # Lean state comes first, because it loses less than having no masters does.
@@ -43,11 +40,16 @@ def advise(planner: Planner, args: SimpleNamespace, add_machines: bool = True) -
         # The disk comes last, because each update then wears it.
         changes.append({"offload": "all"})
     for change in changes:
-        ladder = list(_leaner(varied(args, **change)))
-        if not _may_fit(planner, ladder[-1]):
+        first, *rest = _leaner(varied(args, **change))
+        if not _state_fits(planner, first):
             continue
-        for rung in ladder:
-            if _may_fit(planner, rung) and (choice := planner.choose(rung, planner.stages(rung))):
+        if change and (choice := planner.choose(first, planner.stages(first))):
+            return first, choice
+        # A choice takes many traces to find that nothing fits, and this takes one.
+        if _load(planner, planner.leanest(rest[-1])) > 1:
+            continue
+        for rung in rest:
+            if choice := planner.choose(rung, planner.stages(rung)):
                 return rung, choice
     return (
         _more_ranks(planner, varied(args, shares=None, row_shares=None)) if add_machines else None
@@ -60,12 +62,10 @@ def rounds_more(args: SimpleNamespace, other: SimpleNamespace) -> bool:
     return drops_masters or (args.lean_state and not other.lean_state)
 
 
-def _may_fit(planner: Planner, args: SimpleNamespace) -> bool:
-    """It takes a trace or two, where a choice may take many."""
-    resting = (planner.costs(planner.on_disk(args), 3, r).held.resting for r in range(args.ranks))
-    if MARGIN * sum(resting) > sum(planner.budgets(args)):
-        return False
-    return _load(planner, planner.leanest(args)) <= 1
+def _state_fits(planner: Planner, args: SimpleNamespace) -> bool:
+    """On all the machines together, with nothing else."""
+    held = (planner.costs(planner.on_disk(args), 3, rank).held for rank in range(args.ranks))
+    return MARGIN * sum(own.resting for own in held) <= sum(planner.budgets(args))
 
 
 def flags_for(args: SimpleNamespace, advised: SimpleNamespace) -> list[str]:
@@ -81,30 +81,36 @@ def longest_row(planner: Planner, args: SimpleNamespace) -> int:
     most = planner.outline.most_tokens()
     loads: dict[int, float] = {}
     # The longest row known to fit, and the shortest known not to.
-    fits = 0
-    fails = math.inf
+    fits, fails = 0, most + 1
     tokens = min(most, planner.batch(args)[0].shape[1])
-    while fits < tokens < fails and fits * _CLOSE < fails:
-        load = _load(planner, planner.leanest(varied(args, tokens=tokens)))
-        loads[tokens] = load
-        if load <= 1:
+    while fits < tokens < fails:
+        loads[tokens] = _load(planner, planner.leanest(varied(args, tokens=tokens)))
+        if loads[tokens] <= 1:
             fits = tokens
         else:
             fails = tokens
-        if fails == math.inf:
-            guess = tokens * max(2.0, 1 / load)
-        elif not fits:
-            guess = max(PAD, tokens * min(0.8, load**-0.6))
-        else:
-            # Where a power law would cross, but far enough inside to narrow the search.
-            share = math.log(loads[fits]) / math.log(loads[fits] / loads[int(fails)])
-            guess = fits * (fails / fits) ** max(share, 0.2)
-            guess = max(min(guess, fails / _CLOSE + PAD), fits * _CLOSE, fits + PAD)
-        tokens = min(most, int(guess) // PAD * PAD)
+        guess = _crossing(loads)
+        if min(guess, fails) <= fits * _CLOSE:
+            break
+        # A little short of it, so that the next row is likely to fit and end the search.
+        guess = min(guess / math.sqrt(_CLOSE), _FURTHEST * tokens, fits + 0.9 * (fails - fits))
+        tokens = most if guess >= 0.9 * most and fails > most else max(PAD, int(guess) // PAD * PAD)
     # With unequal shares the load is only a lower bound, so step down until a set-up does fit.
     while fits and planner.may_share(args) and not planner.choose(varied(args, tokens=fits), [3]):
         fits = int(fits / _CLOSE**2) // PAD * PAD
     return fits
+
+
+def _crossing(loads: dict[int, float]) -> float:
+    """Where the line through the two loads that are nearest to 1 reaches it."""
+    (near, load), *others = sorted(loads.items(), key=lambda item: abs(math.log(item[1])))
+    if not others:
+        return near * (max(2.0, 1 / load) if load <= 1 else min(0.5, 1 / load))
+    far, far_load = others[0]
+    slope = (far_load - load) / (far - near)
+    if slope <= 0:
+        return math.inf if load <= 1 else 0
+    return near + (1 - load) / slope
 
 
 def _load(planner: Planner, args: SimpleNamespace) -> float:

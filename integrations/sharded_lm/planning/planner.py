@@ -28,6 +28,8 @@ from sharded_optim.integration import (
 MARGIN = 1.1
 # A GPU is no faster on more tokens at once, and a smaller tile than the least would slow it.
 _USUAL_TILE, _LEAST_TILE = 2048, 256
+# More to a row would save little, since attention takes all of it at once.
+_TILES_A_ROW = 4
 # A set-up with more parts, such as tiles, is taken only if it saves more than the plan may be off.
 _WORTH_IT = 0.95
 # Rows this much shorter than the longest are traced again for their time.
@@ -109,13 +111,14 @@ class Planner(Traces):
 
     def stages(self, args: SimpleNamespace) -> list[int]:
         """Those among which `auto` chooses."""
-        return self.estimate(args, 3).exact_stages
+        exact = self.estimate(args, 3).exact_stages
+        return [stage for stage in exact if stage > 1 or not args.tile_tokens]
 
     def leanest(self, args: SimpleNamespace) -> SimpleNamespace:
         """`args`, with all that is left to us set for the least memory at stage 3."""
         args = varied(self.on_disk(args), fold=1)
-        tiled = [varied(args, tile_tokens=tile) for tile in self._tiles(args)[-1:]]
-        return min([args, *tiled], key=lambda one: self.peak(one, 3).total)
+        tiles = self._tiles(varied(args, grad_accumulation_steps=1))
+        return varied(args, tile_tokens=tiles[-1]) if tiles else args
 
     def may_share(self, args: SimpleNamespace) -> bool:
         """Whether the planner may give the ranks unequal shares, and would gain by it."""
@@ -126,14 +129,14 @@ class Planner(Traces):
         """The fastest set-up that fits."""
         best = self._in_folds(args, stages)
         # Tiles save no compute, except that they may spare a pass over the link or the disk.
-        if best and best.times.compute >= _WORTH_IT * (best.seconds - best.times.host):
+        if best and _hardly_waits(best):
             return best
         stages = [stage for stage in stages if stage > 1]
         for tile in self._tiles(args) if stages else ():
             tiled = self._in_folds(varied(args, tile_tokens=tile), stages)
             if tiled and (not best or tiled.seconds < _WORTH_IT * best.seconds):
                 best = tiled
-            if tiled and tiled.fold in (args.grad_accumulation_steps, self._unfolded(tiled)):
+            if tiled and (tiled.fold == args.grad_accumulation_steps or _hardly_waits(tiled)):
                 break  # Smaller tiles would only make room for more units to be kept.
         return best
 
@@ -169,22 +172,18 @@ class Planner(Traces):
         rows, row = max(self.batch(args, rank)[0].shape for rank in range(args.ranks))
         row = PAD * math.ceil((row - 1) / PAD)
         whole_rows = min(rows * row, max(row, _USUAL_TILE))
-        part_of_a_row = min(_USUAL_TILE, max(_LEAST_TILE, row // 4), row)
-        return list(dict.fromkeys([whole_rows, row, part_of_a_row]))
+        part_of_a_row = min(row, max(_LEAST_TILE, row // _TILES_A_ROW))
+        sizes = dict.fromkeys([whole_rows, row, part_of_a_row])
+        # One tile for a whole batch, with nothing to fold, is only another way to checkpoint.
+        same = args.grad_checkpoint and args.grad_accumulation_steps == 1
+        return [size for size in sizes if size < rows * row or not same]
 
     def _in_folds(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
-        """With no folding, or with as much as fits."""
-        found = [self._least_moving(varied(args, fold=1), stages)]
-        if args.tile_tokens and not (found[0] and self._unfolded(found[0])):
-            for fold in _folds(args.grad_accumulation_steps):
-                if choice := self._least_moving(varied(args, fold=fold), stages):
-                    found.append(choice)
-                    break
-        return min(filter(None, found), key=lambda choice: choice.seconds, default=None)
-
-    def _unfolded(self, choice: Choice) -> bool:
-        """Whether it has nothing to gain from folding."""
-        return choice.fold == 1 and choice.times.compute >= _WORTH_IT * choice.seconds
+        """With the longest folds that fit."""
+        for fold in _folds(args.grad_accumulation_steps) if args.tile_tokens else [1]:
+            if choice := self._least_moving(varied(args, fold=fold), stages):
+                return choice
+        return None
 
     def _least_moving(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         # Stage 3 never sends less than stage 2, and stage 2 updates faster than stage 1.
@@ -196,9 +195,14 @@ class Planner(Traces):
             return choice
         choices = [self._first_that_fits(forecast, args, [3])]
         on_disk = self.on_disk(args)
-        if on_disk is not args and (not choices[0] or args.ranks > 1):
+        if on_disk is not args and (not choices[0] or self._disk_may_beat_link(on_disk)):
             choices.append(self._first_that_fits(forecast, on_disk, [3]))
         return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)
+
+    def _disk_may_beat_link(self, on_disk: SimpleNamespace) -> bool:
+        """Whether frozen weights are a good part of what would be sent."""
+        in_shards = self.costs(varied(on_disk, offload="none"), 3).bytes_sent
+        return self.costs(on_disk, 3).bytes_sent < 0.75 * in_shards
 
     def _first_that_fits(
         self, forecast: Forecast, args: SimpleNamespace, stages: Sequence[int]
@@ -232,9 +236,14 @@ class Planner(Traces):
         )
 
 
+def _hardly_waits(choice: Choice) -> bool:
+    """For the link or the disk."""
+    return choice.times.compute + choice.times.host >= _WORTH_IT * choice.seconds
+
+
 def _folds(accumulation: int) -> Iterator[int]:
     """Largest first: for each number of passes, the smallest fold that makes so few."""
-    sizes = (math.ceil(accumulation / passes) for passes in range(1, accumulation))
+    sizes = (math.ceil(accumulation / passes) for passes in range(1, accumulation + 1))
     yield from dict.fromkeys(sizes)
 
 
@@ -249,7 +258,7 @@ class _Traced(Forecast):
         self._activations = 0
 
     def plan(self, set_up: SetUp) -> Plan:
-        return self._planner.estimate(self._with(set_up), set_up.stage).plan
+        return self._planner.plan(self._with(set_up), set_up.stage).copy()
 
     def costs(self, set_up: SetUp, rank: int) -> Costs:
         return self._planner.costs(self._with(set_up), set_up.stage, rank)

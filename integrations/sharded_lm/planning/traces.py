@@ -1,6 +1,7 @@
 """What each set-up of one job would hold, move and compute."""
 
 import contextlib
+import copy
 import gc
 import json
 import math
@@ -33,9 +34,22 @@ from sharded_optim.integration import (
 )
 from sharded_optim.testing import rehearse
 
-# These change neither the model nor the trainer's arguments. `tokens` and `fold` are no options of
+# These change neither the model nor its plain optimizer. `tokens` and `fold` are no options of
 # the user's: they are a row's length in the place of the data's, and the micro-batches in a fold.
-_NOT_BUILT = ("shares", "offload", "tile_tokens", "tokens", "fold")
+_NOT_BUILT = (
+    "shares",
+    "offload",
+    "tile_tokens",
+    "tokens",
+    "fold",
+    "lean_state",
+    "master_dtype",
+    "ranks",
+    "row_shares",
+    "batch_size",
+    "grad_checkpoint",
+    "grad_accumulation_steps",
+)
 # A longer fold differs only in the hidden states that it holds.
 _MOST_TRACED = 2
 
@@ -47,7 +61,7 @@ class _Unfoldable(Exception):
 class Traces:
     """Works out the figures for variations of one job's `args`, and remembers each answer.
 
-    It holds at most one model without values, which is built on demand and used up by a trace.
+    It builds the model without values, and each trace uses up a copy of that.
     It rehearses, so `mx.distributed` must be of no other use to this process meanwhile.
     """
 
@@ -57,8 +71,9 @@ class Traces:
             self.rows = self.outline.measure_rows(args)
         # What the traces have warned of, such as a block that cannot be tiled.
         self.remarks: dict[str, None] = {}
-        self._plans: dict[str, Plan] = {}
+        self._estimates: dict[str, Estimate] = {}
         self._traces: dict[str, Traced] = {}
+        self._costs: dict[tuple[int, ...], Costs] = {}
         self._built: dict[str, dict[str, Any]] = {}
         self._unfoldable: set[str] = set()
 
@@ -72,19 +87,18 @@ class Traces:
             tokens = min(self.rows.longest or limit, limit)
         return next(trainer.iterate_batches([([0] * tokens, 0)] * count, count, limit))
 
-    def estimate(self, args: SimpleNamespace, stage: int, passes: int = 1) -> Estimate:
-        built = self._build(args)
-        tile_tokens = args.tile_tokens if stage > 1 else None
-        options = optimizer_keywords(varied(args, zero_stage=stage, tile_tokens=tile_tokens))
-        return Estimate(built["model"], built["optimizer"], args.ranks, options, passes)
+    def estimate(self, args: SimpleNamespace, stage: int) -> Estimate:
+        """It is shared, and so not to be traced."""
+        ignored = ("tokens", "fold", "tile_tokens", "batch_size", "grad_checkpoint", "row_shares")
+        key = _key(args, stage, without=(*ignored, "grad_accumulation_steps"))
+        if key not in self._estimates:
+            plain = varied(args, tile_tokens=None)
+            self._estimates[key] = _estimate(self._build(args), plain, stage, passes=1)
+        return self._estimates[key]
 
     def plan(self, args: SimpleNamespace, stage: int) -> Plan:
-        """Not to be changed. Its parameters belong to a model that may be used up."""
-        ignored = ("tokens", "fold", "tile_tokens", "batch_size", "grad_checkpoint")
-        key = _key(args, stage, without=(*ignored, "grad_accumulation_steps"))
-        if key not in self._plans:
-            self._plans[key] = self.estimate(args, stage).plan
-        return self._plans[key]
+        """It is shared, so copy it before you change it."""
+        return self.estimate(args, stage).plan
 
     def fold(self, args: SimpleNamespace, stage: int) -> int:
         """The micro-batches that go through a unit together, as a run would decide."""
@@ -97,7 +111,11 @@ class Traces:
         return math.ceil(int(args.grad_accumulation_steps) / self.fold(args, stage))
 
     def costs(self, args: SimpleNamespace, stage: int, rank: int = 0) -> Costs:
-        return costs(self.plan(args, stage), self.passes(args, stage), stage > 0, rank)
+        plan, passes = self.plan(args, stage), self.passes(args, stage)
+        rank = 0 if plan.partition.even else rank
+        if (key := (id(plan), passes, rank)) not in self._costs:
+            self._costs[key] = costs(plan, passes, stage > 0, rank)
+        return self._costs[key]
 
     def peak(
         self,
@@ -133,11 +151,14 @@ class Traces:
         ignored = ("tokens", "fold", "batch_size", "row_shares", "grad_accumulation_steps")
         key = _key(own, how, without=ignored)
         if key not in self._traces:
-            estimate = self.estimate(own, stage, passes)
+            keywords = _copied(self._build(own), own)
+            estimate = _estimate(keywords, own, stage, passes)
             if all_kept:
                 estimate.keep_all()
             try:
-                self._traces[key] = self._trace(estimate, own, stage, batch, count, skip_blocks)
+                self._traces[key] = self._trace(
+                    estimate, keywords, stage, batch, count, skip_blocks
+                )
             except _Unfoldable as why:
                 self._unfoldable.add(str(why))
                 self.remarks[f"each micro-batch moves the weights again, because {why}"] = None
@@ -147,14 +168,12 @@ class Traces:
     def _trace(
         self,
         estimate: Estimate,
-        args: SimpleNamespace,
+        keywords: dict[str, Any],
         stage: int,
         batch: Any,
         count: int,
         skip_blocks: bool,
     ) -> Traced:
-        keywords = self._build(args)
-        self._built.clear()
         if stage:
             keywords = keywords | {"loss": partial(_loss, count)}
 
@@ -164,7 +183,12 @@ class Traces:
             return compiled_step(keywords, optimizer)
 
         # A proof needs values, so the plan assumes that it will hold.
-        with _collector_paused(), proofs_assumed(), as_trained(keywords, sharded=stage > 0), warnings.catch_warnings(record=True) as caught:
+        with (
+            _collector_paused(),
+            proofs_assumed(),
+            as_trained(keywords, sharded=stage > 0),
+            warnings.catch_warnings(record=True) as caught,
+        ):
             warnings.simplefilter("always", RuntimeWarning)
             traced = estimate.trace(step, batch, count, skip_blocks)
         self.remarks |= dict.fromkeys(
@@ -175,10 +199,25 @@ class Traces:
     def _build(self, args: SimpleNamespace) -> dict[str, Any]:
         key = _key(args, without=_NOT_BUILT)
         if key not in self._built:
-            self._built.clear()
             with rehearse(args.ranks):
                 self._built[key] = self.outline.build(args)
         return self._built[key]
+
+
+def _estimate(keywords: dict[str, Any], args: SimpleNamespace, stage: int, passes: int) -> Estimate:
+    tile_tokens = args.tile_tokens if stage > 1 else None
+    options = optimizer_keywords(varied(args, zero_stage=stage, tile_tokens=tile_tokens))
+    return Estimate(keywords["model"], keywords["optimizer"], args.ranks, options, passes)
+
+
+def _copied(keywords: dict[str, Any], args: SimpleNamespace) -> dict[str, Any]:
+    """The trainer's keywords for these `args`, with a model and an optimizer of their own."""
+    own = copy.copy(keywords["args"])
+    for name in ("batch_size", "grad_checkpoint", "grad_accumulation_steps"):
+        setattr(own, name, getattr(args, name))
+    return (
+        keywords | copy.deepcopy({k: keywords[k] for k in ("model", "optimizer")}) | {"args": own}
+    )
 
 
 def _loss(count: int, model: Module, *batch: mx.array) -> tuple[mx.array, mx.array]:

@@ -12,6 +12,10 @@ from ...compat.arrays import is_float, random_key
 from ...compat.scheduling import depends, paced
 from ...compat.transforms import Arrays, with_vjp
 
+# A GPU queues only so much work. With this many elements in its input a tile is most of that, so a
+# pause before it would save about 1% of the peak.
+_LARGE_TILE = 2**22
+
 
 @dataclass(frozen=True)
 class Cuts:
@@ -160,7 +164,8 @@ def _after(link: mx.array, inputs: Arrays, weights: Arrays) -> tuple[Arrays, Arr
     """Both, once what leads to `link` is freed. So nothing of a tile is computed early."""
     # The first array decides the stream, which must be compute's and not the transfers'.
     arrays = [mx.stop_gradient(inputs[0]), *inputs[1:], *weights]
-    arrays = depends(arrays, [paced(link)])
+    fills_the_queue = mx.default_device().type == mx.gpu and inputs[0].size >= _LARGE_TILE
+    arrays = depends(arrays, [link if fills_the_queue else paced(link)])
     return arrays[: len(inputs)], arrays[len(inputs) :]
 
 

@@ -44,7 +44,7 @@ class Hub:
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
-    folder = write_model(tmp_path / "repository")
+    folder = write_model(tmp_path / "repository", max_position_embeddings=64)
     (folder / "original").mkdir()
     (folder / "original" / "tokenizer.model").write_text("which mlx-lm never fetches")
     served = Hub(folder)

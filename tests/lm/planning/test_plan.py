@@ -70,7 +70,7 @@ def test_a_70b_model_is_planned_from_its_headers_with_no_memory(tmp_path, capsys
 
 
 def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
-    plan.main(["--model", str(write_model(tmp_path)), "--data", str(DATA), *FULL.split()])
+    plan.main(["--model", str(write_model(tmp_path, max_position_embeddings=64)), "--data", str(DATA), *FULL.split()])
     text = capsys.readouterr().out
     assert "2 x 33 tokens" in text
     for label in ("masters", "optimizer state", "gathered units", "activations", "Thunderbolt"):
@@ -101,6 +101,8 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(small):
     args = options(small, "--num-layers -1 --batch-size 2 --max-seq-length 64")
     planner = Planner(args, 400e6)
     args.tokens = longest_row(planner, args)
+    assert not planner.choose(args, [3])
+    args.grad_checkpoint = True
     assert args.tokens > 64 and planner.choose(args, [3])
     args.tokens = int(1.06 * args.tokens) + 32
     assert not planner.choose(args, [3])
