@@ -43,6 +43,10 @@ class Speeds:
     def ranks(self):
         return 2 if self.link_gbits else 1
 
+    def __str__(self):
+        link = f"{self.link_gbits:g} Gbit/s" if self.link_gbits else "one rank"
+        return f"{self.tflops:g} TFLOP/s, {link}, {self.disk / 1e9:g} GB/s"
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -81,21 +85,24 @@ class Bench:
         return ["--train", "--model", str(self._models[key]), "--data", str(data)]
 
     def run(self, flags, speeds):
+        """With no `speeds`, one rank does the real arithmetic."""
         with contextlib.ExitStack() as stack:
             out = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
-            hosts = [Host()]
-            if speeds.link_gbits:
-                hosts = stack.enter_context(slow_link(f"{speeds.link_gbits}gbit"))
-            env = SKIPPING | {"MLX_STANDIN_DELAY": 0, "MLX_STANDIN_TFLOPS": speeds.tflops}
-            env |= {"DISK_RATE": speeds.disk, "LD_PRELOAD": " ".join(self._preloads)}
-            env |= {"MLX_STANDIN_LOG": out / "log", "MLX_STANDIN_MEMORY": 2**35}
+            (out / "log").touch()
+            hosts, env = [Host()], {}
+            if speeds:
+                env = SKIPPING | {"MLX_STANDIN_DELAY": 0, "MLX_STANDIN_TFLOPS": speeds.tflops}
+                env |= {"DISK_RATE": speeds.disk, "LD_PRELOAD": " ".join(self._preloads)}
+                env |= {"MLX_STANDIN_LOG": out / "log", "MLX_STANDIN_MEMORY": 2**35}
+            if speeds and speeds.link_gbits:
+                hosts = stack.enter_context(slow_link(f"{speeds.link_gbits}gbit", "256kb"))
             places = ["--adapter-path", out / "adapters", "--offload-dir", out]
             command = ["env", *(f"{name}={value}" for name, value in env.items())]
             command += [sys.executable, "-m", __name__, *flags, *places, "--keep-checkpoints", 0]
             output = launch(hosts, list(map(str, command)), 900)
             log = [json.loads(line) for line in (out / "log").read_text().splitlines()]
         found = json.loads(output.partition(MARK)[2].splitlines()[0])
-        compute = max(line["busy_seconds"] for line in log) / found.pop("updates")
+        compute = max([0, *(line["busy_seconds"] for line in log)]) / found.pop("updates")
         return Measured(compute=compute, **found)
 
 

@@ -94,6 +94,12 @@ class Graph:
     def value(self, array: mx.array) -> Value:
         return self._at(_address(array))
 
+    def leaves_like(self, array: mx.array) -> list[Value]:
+        """An uncompiled step may have given its function a copy, which is another node."""
+        like = self.value(array)
+        found = (value for value in self._values.values() if value.producer is None)
+        return [v for v in found if (v.shape, v.itemsize) == (like.shape, like.itemsize)]
+
     def _at(self, address: int) -> Value:
         if address not in self._values:
             desc = ctypes.string_at(address, _DESC_BYTES)

@@ -107,7 +107,7 @@ class Estimate:
         outputs, rounds = _arrays([state, loss, results]), self._disk.rounds
         graph = Graph([*outputs, *(array for arrays in rounds for array in arrays)], given)
         ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
-        sources = [graph.value(batch[0]), graph.value(self._disk.row_origin)]
+        sources = [*graph.leaves_like(batch[0]), graph.value(self._disk.row_origin)]
         played = Lifetimes(ends, sources, earlier)
         blocks.loops.unfold(played.buffers)
 

@@ -105,7 +105,11 @@ def _log_softmax(logits: mx.array) -> mx.array:
 
 
 def _per_token(
-    model: Module, inputs: mx.array, function: Function, columns: Sequence[mx.array], models: int = 1
+    model: Module,
+    inputs: mx.array,
+    function: Function,
+    columns: Sequence[mx.array],
+    models: int = 1,
 ) -> mx.array:
     split = Splitter(model)
 

@@ -29,7 +29,7 @@ MARGIN = 1.1
 # A GPU is no faster on more tokens at once, and a smaller tile than the least would slow it.
 _USUAL_TILE, _LEAST_TILE = 2048, 256
 # More to a row would save little, since attention takes all of it at once.
-_TILES_A_ROW = 4
+_TILES_A_ROW, _TILES_A_LONG_ROW = 4, 8
 # A set-up with more parts, such as tiles, is taken only if it saves more than the plan may be off.
 _WORTH_IT = 0.95
 # Rows this much shorter than the longest are traced again for their time.
@@ -172,7 +172,8 @@ class Planner(Traces):
         rows, row = max(self.batch(args, rank)[0].shape for rank in range(args.ranks))
         row = PAD * math.ceil((row - 1) / PAD)
         whole_rows = min(rows * row, max(row, _USUAL_TILE))
-        part_of_a_row = min(row, max(_LEAST_TILE, row // _TILES_A_ROW))
+        part_of_a_row = max(min(row // _TILES_A_ROW, 2 * _USUAL_TILE), row // _TILES_A_LONG_ROW)
+        part_of_a_row = min(row, max(_LEAST_TILE, part_of_a_row))
         sizes = dict.fromkeys([whole_rows, row, part_of_a_row])
         # One tile for a whole batch, with nothing to fold, is only another way to checkpoint.
         same = args.grad_checkpoint and args.grad_accumulation_steps == 1

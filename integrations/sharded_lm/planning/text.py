@@ -112,6 +112,8 @@ def _advice(result: dict[str, Any]) -> list[str]:
             f"first in the hostfile{order}."
         )
     rows["rows"] = _longest(result)
+    if advice["stock_peak_bytes"] * MARGIN <= min(advice["memory_by_rank"]):
+        rows["stock"] = "mlx_lm.lora fits there too, as it keeps no float32 copy of the weights."
     if warning := advice["warning"]:
         rows["warning"] = f"{warning[0].upper()}{warning[1:]}."
     for name, text in rows.items():

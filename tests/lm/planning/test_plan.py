@@ -70,7 +70,15 @@ def test_a_70b_model_is_planned_from_its_headers_with_no_memory(tmp_path, capsys
 
 
 def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
-    plan.main(["--model", str(write_model(tmp_path, max_position_embeddings=64)), "--data", str(DATA), *FULL.split()])
+    plan.main(
+        [
+            "--model",
+            str(write_model(tmp_path, max_position_embeddings=64)),
+            "--data",
+            str(DATA),
+            *FULL.split(),
+        ]
+    )
     text = capsys.readouterr().out
     assert "2 x 33 tokens" in text
     for label in ("masters", "optimizer state", "gathered units", "activations", "Thunderbolt"):
