@@ -1,7 +1,7 @@
 """Runs of `sharded_lm.lora` on the stand-in for Metal, with a Mac's speeds.
 
 Its GPU allocates for large kernels, skips their arithmetic and takes the time that they would. The
-link, the disk and the host are real. A slowed link needs root, and the disk is a RAM disk.
+link, the disk and the host are real. It needs root, for a slowed link and for a RAM disk.
 """
 
 import contextlib
@@ -22,11 +22,14 @@ import psutil
 from examples.benchmarks.hosts import Host, launch, slow_link
 from sharded_lm import lora
 from sharded_lm.training.run import Run
+from sharded_optim.distributed import selftest
 from tests.support.cluster import ROOT
-from tests.support.skipping import SKIPPING, assume_proofs
+from tests.support.skipping import assume_proofs
 from tests.support.tiny_model import write_model
 
 MARK = "measured: "
+# Elements. A kernel that is not skipped takes this processor's time, which is no GPU's.
+_SKIP_ABOVE = 10_000
 # 0.30B parameters.
 MODEL = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24}
 MODEL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 32000}
@@ -77,7 +80,7 @@ class Bench:
         key = json.dumps(config, sort_keys=True)
         if key not in self._models:
             folder = self.folder / f"model{len(self._models)}"
-            self._models[key] = write_model(folder, zeros=True, **config)
+            self._models[key] = write_model(folder, zeros=mx.default_device() == mx.gpu, **config)
         data = Path(tempfile.mkdtemp(dir=self.folder))
         # The tokenizer has no merges for this character, and adds one token at the end.
         rows = (json.dumps({"text": "~" * (tokens - 1)}) + "\n" for tokens in lengths)
@@ -91,7 +94,7 @@ class Bench:
             (out / "log").touch()
             hosts, env = [Host()], {}
             if speeds:
-                env = SKIPPING | {"MLX_STANDIN_DELAY": 0, "MLX_STANDIN_TFLOPS": speeds.tflops}
+                env = {"MLX_STANDIN_SKIP_ABOVE": _SKIP_ABOVE, "MLX_STANDIN_TFLOPS": speeds.tflops}
                 env |= {"DISK_RATE": speeds.disk, "LD_PRELOAD": " ".join(self._preloads)}
                 env |= {"MLX_STANDIN_LOG": out / "log", "MLX_STANDIN_MEMORY": 2**35}
             if speeds and speeds.link_gbits:
@@ -108,8 +111,13 @@ class Bench:
 
 @contextlib.contextmanager
 def bench():
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        yield Bench(folder)
+    with tempfile.TemporaryDirectory() as folder:
+        # With small pages, a RAM disk may itself be slower than a Mac's SSD.
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "huge=always", "none", folder], check=True)
+        try:
+            yield Bench(folder)
+        finally:
+            subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def on_a_rank(flags):
@@ -127,6 +135,7 @@ def on_a_rank(flags):
     Run._after_step = marking
     if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
         assume_proofs()
+        selftest._LENGTHS = (5, 5, 103, 5)
     lora.run(flags)
     steps = [[b - a for a, b in zip(*pair)] for pair in pairwise(marks)]
     found = dict(zip(("seconds", "sent", "read", "written"), map(statistics.median, zip(*steps))))

@@ -25,7 +25,7 @@ def main(rates):
             for name, (link, more) in SET_UPS.items():
                 speeds = Speeds(tflops, link)
                 flags = (
-                    f"--fine-tune-type full --num-layers -1 --trainable * --zero-stage 3 {more} "
+                    f"--fine-tune-type full --num-layers -1 --zero-stage 3 {more} "
                     f"--batch-size {speeds.ranks} --grad-accumulation-steps {ROWS} "
                     f"--iters {ROWS * UPDATES} --max-seq-length {TOKENS + 1} --tile-tokens {TOKENS}"
                 )

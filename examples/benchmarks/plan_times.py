@@ -4,7 +4,7 @@
     scripts/standin python -m examples.benchmarks.plan_times metal [job ...]
     scripts/standin python -m examples.benchmarks.plan_times choice [seed ...]
 
-`cpu` computes for real. The others run at a Mac's speeds, and need root. Nothing in the planner is
+`cpu` computes for real. The others run at a Mac's speeds. All need root. Nothing in the planner is
 fitted to these runs: it gets the speeds that a run measures, or those that the stand-in was given.
 """
 
@@ -57,7 +57,7 @@ class Job:
 
     def planner(self, args, budget, free=()):
         if not self.speeds:
-            return Planner(args, budget, free, speeds=[pace.measured("/dev/shm", with_disk=True)])
+            return Planner(args, budget, free, speeds=[pace.measured(args.data, with_disk=True)])
         mac = integration.Speeds.of_a_mac(self.speeds.tflops)
         mac = replace(mac, read=self.speeds.disk, write=self.speeds.disk)
         return Planner(args, budget, free, (self.speeds.link_gbits or 1) * 1e9 / 8, [mac])

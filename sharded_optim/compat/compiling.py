@@ -18,6 +18,10 @@ class CompileOff:
             _in_force.add(self)
         mx.disable_compile()
 
+    @staticmethod
+    def in_force() -> bool:
+        return bool(_in_force)
+
     def end(self) -> None:
         if self in _in_force and len(_in_force) == 1:
             mx.enable_compile()

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..compat.capture import Supply, supplies_compile_alone
+from ..compat.compiling import CompileOff
 from ..distributed.cluster import Cluster
 from ..plan.buckets import Bucket
 from ..state.sync import StepListener, StepSync
@@ -61,6 +62,8 @@ class Reads(StepListener):
 
     def _fresh(self) -> dict[Any, mx.array]:
         inputs: dict[Any, mx.array] = {}
+        if CompileOff.in_force():  # Such a step reads for itself.
+            return inputs
         for use in range(_USES):
             # All of a model's at once, since each call checks that its files have not changed.
             for frozen in dict.fromkeys(self._files.values()):

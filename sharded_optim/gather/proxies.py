@@ -101,9 +101,10 @@ class Proxies:
             base.update(module, *args, **kwargs)
         new = {param: param.read() for param, old in before.items() if param.read() is not old}
         sharded = {param: value for param, value in new.items() if self._is_proxied(param)}
+        in_transform = tracing()
         try:
             check_rebinding(before, sharded)
-            if module is self.model and new and tracing():
+            if module is self.model and new and in_transform:
                 self._check()
         except ValueError as error:
             for param, value in before.items():
@@ -111,7 +112,7 @@ class Proxies:
             self.engine.sync.refuse(error)
             return
         for param, value in sharded.items():
-            if identity(value) == identity(before[param]) or not tracing():
+            if identity(value) == identity(before[param]) or not in_transform:
                 param.write(before[param])
                 del new[param]
         if module is self.model and self.engine.tiles:

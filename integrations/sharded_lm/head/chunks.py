@@ -14,7 +14,7 @@ from sharded_optim.integration import depends, paced, tile_tokens_of, with_vjp
 _FEWEST_TOKENS = 96
 _MOST_CHUNKS = 32
 # With tiles, memory must not grow with the batch, so there are as many chunks as it takes.
-_CHUNKS_A_TILE = 8
+_CHUNKS_A_TILE = 4
 # A band of a head's gradient is at most this share of all the logits. Each idles the GPU briefly.
 _BAND_OF_LOGITS = 1 / 8
 _MOST_BANDS = 8

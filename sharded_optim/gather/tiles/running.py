@@ -14,7 +14,7 @@ from ...compat.transforms import Arrays, with_vjp
 
 # A GPU queues only so much work. With this many elements in its input a tile is most of that, so a
 # pause before it would save about 1% of the peak.
-_LARGE_TILE = 2**22
+_LARGE_TILE = 2**20
 
 
 @dataclass(frozen=True)
