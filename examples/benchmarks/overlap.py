@@ -2,14 +2,17 @@
 
     scripts/standin python -m examples.benchmarks.overlap [TFLOP/s ...]
 
-A 0.3B model is fully tuned at stage 3, with eight micro-batches of one 2,048-token row a rank.
+A model is fully tuned at stage 3, with eight micro-batches of one 2,048-token row a rank.
 """
 
 import sys
+from itertools import product
 
 from examples.benchmarks.at_mac_speed import MODEL, Speeds, bench
 
-ROWS, TOKENS, UPDATES = 8, 2048, 3
+ROWS, TOKENS, UPDATES = 8, 2048, 2
+WIDER = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16}
+MODELS = {"0.3B": MODEL, "0.8B": MODEL | WIDER | {"num_attention_heads": 16}}
 SET_UPS = {
     "Two ranks, 1 Gbit/s": (1, ""),
     "One rank, 3 GB/s disk": (None, "--offload all --lean-state"),
@@ -17,11 +20,11 @@ SET_UPS = {
 
 
 def main(rates):
-    print("| TFLOP/s | Set-up | Compute, s | Update, s | Ratio | Sent, GB | Written, GB |")
-    print("|---" * 7 + "|")
+    columns = "Compute, s | Update, s | Ratio | Sent, GB | Written, GB"
+    print(f"| TFLOP/s | Model | Set-up | {columns} |\n" + "|---" * 8 + "|")
     with bench() as runs:
-        inputs = runs.inputs([TOKENS] * 2 * ROWS, **MODEL)
-        for tflops in rates:
+        for tflops, (size, config) in product(rates, MODELS.items()):
+            inputs = runs.inputs([TOKENS] * 2 * ROWS, **config)
             for name, (link, more) in SET_UPS.items():
                 speeds = Speeds(tflops, link)
                 flags = (
@@ -33,7 +36,7 @@ def main(rates):
                 figures = [got.compute, got.seconds, got.seconds / got.compute]
                 figures += [got.sent / 1e9, got.written / 1e9]
                 cells = " | ".join(f"{figure:.2f}" for figure in figures)
-                print(f"| {tflops:g} | {name} | {cells} |", flush=True)
+                print(f"| {tflops:g} | {size} | {name} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

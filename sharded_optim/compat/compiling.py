@@ -20,7 +20,7 @@ class CompileOff:
 
     @staticmethod
     def in_force() -> bool:
-        return bool(_in_force)
+        return bool(_in_force) and not compile_is_on()
 
     def end(self) -> None:
         if self in _in_force and len(_in_force) == 1:
