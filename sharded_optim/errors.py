@@ -3,6 +3,10 @@
 import warnings
 
 
+class DoesNotFit(ValueError):
+    """No set-up that was allowed is within the budget."""
+
+
 class ClusterError(RuntimeError):
     """The ranks disagree, or one of them failed."""
 

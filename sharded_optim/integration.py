@@ -29,9 +29,9 @@ from .disk.speed import measure_disk
 from .distributed.cluster import Cluster
 from .distributed.selftest import link_rate
 from .distributed.watchdog import die_soon
-from .errors import RankWarning, warn
+from .errors import DoesNotFit, RankWarning, warn
 from .gather.foldable import side_by_side, tile_tokens_of, why_not_side_by_side
-from .gather.proxies import as_call_of
+from .gather.proxies import as_call_of, engine_of
 from .gather.replay import plain_class
 from .gather.tiles.proof import proofs_are_assumed, proofs_assumed
 from .layout import surroundings
@@ -41,7 +41,15 @@ from .plan import options as declared
 from .plan import sizes
 from .plan.buckets import Plan
 from .plan.choice import Forecast, SetUp, first_that_fits
-from .plan.memory import Costs, costs, machine_memory, moves_in_each_pass, size_text
+from .plan.memory import (
+    Costs,
+    Traffic,
+    costs,
+    machine_memory,
+    moves_in_each_pass,
+    size_text,
+    traffic_by_unit,
+)
 from .plan.rules import inner_optimizers
 from .simulate.clock import Passes, Times, update_times
 from .simulate.estimate import Estimate, Traced
@@ -59,6 +67,7 @@ __all__ = [
     "CompileOff",
     "Copies",
     "Costs",
+    "DoesNotFit",
     "Estimate",
     "Forecast",
     "Handle",
@@ -108,6 +117,7 @@ __all__ = [
     "surroundings",
     "tile_tokens_of",
     "tracing",
+    "traffic_of",
     "unfused_attention",
     "uninterrupted",
     "update_times",
@@ -126,6 +136,12 @@ def wrap_as_planned(
     wrapped = ShardedOptimizer.__new__(ShardedOptimizer)
     wrapped._wrap(optimizer, model, None, declared.with_defaults(keywords), kept)
     return wrapped
+
+
+def traffic_of(model: Module) -> list[Traffic]:
+    """For each unit of a sharded model, what one pass moves on this rank."""
+    engine = engine_of(model)
+    return traffic_by_unit(engine.store.plan, engine.store.comm.rank) if engine else []
 
 
 class Handle:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from ..compat.arrays import is_float
 from ..compat.fanout import all_after, unstack
 from ..compat.history import mark_source
 from ..compat.transforms import Arrays
 from ..layout.pieces import Layout, Tensor
+from ..layout.units import flatten
 from ..plan.buckets import GRADIENT, Bucket
 from ..state.integrity import Harm
 from ..state.placeholders import NormCode
@@ -57,6 +59,8 @@ class BackwardPass:
         self._sent: list[tuple[Bucket, list[list[mx.array]]]] = []
         # What is to be computed before the next hand-over, so that its inputs are freed.
         self.due: list[mx.array] = []
+        # What the latest call of a model has returned, if another call is to wait for it.
+        self._returned: list[mx.array] = []
         self._expected: Counter[Bucket] = Counter()
         self._held: dict[Bucket, dict[Tensor, mx.array]] = {}
         self._shards: dict[Bucket, list[mx.array]] = {}
@@ -71,6 +75,21 @@ class BackwardPass:
         """Note a use of the buckets in forward."""
         self._expected.update(buckets)
 
+    def call_returned(self, result: object, unit_bytes: int) -> None:
+        """A model's last unit is released only once this result is computed.
+
+        Left alone, MLX would put that off until after any further calls of the loss. It still may,
+        where the result is the larger of the two and so the dearer to hold.
+        """
+        arrays = [leaf for leaf in flatten([result]).values() if is_float(leaf)]
+        is_smaller = sum(array.nbytes for array in arrays) <= unit_bytes
+        self._returned = arrays if is_smaller else []
+
+    def call_begins(self) -> None:
+        returned, self._returned = self._returned, []
+        if returned:
+            self.comm.chain.follow(returned)
+
     def take(self, param: Tensor) -> mx.array | None:
         """A whole gradient that waits for another use. The caller passes it on, with its own."""
         return next((held.pop(param) for held in self._held.values() if param in held), None)
@@ -81,12 +100,14 @@ class BackwardPass:
         self._uses.update(list(gradients))
         self._expected.subtract(buckets)
         for bucket in buckets:
+            # It waits for one other use. If the loss calls the model again, that is a new pair.
+            has_waited = bucket in self._held
             total = self._held.pop(bucket, {})
             for param in filter(gradients.__contains__, bucket.params):
                 total[param] = (
                     total[param] + gradients[param] if param in total else gradients[param]
                 )
-            if bucket.defers_reduce and self._expected[bucket] > 0:
+            if bucket.defers_reduce and self._expected[bucket] > 0 and not has_waited:
                 self._held[bucket] = total
                 # Computed now, so that what it is made from can be freed.
                 self._compute_soon(list(total.values()))
@@ -143,7 +164,7 @@ class BackwardPass:
         samples = (squared_norm(gradient.reshape(-1)[:_SAMPLED]) for gradient in resident[-2:])
         self.status.state["fingerprint"] = sum(samples, self._fingerprint)
         # The graph refers to this pass, so an array of it that stayed here would never be freed.
-        self._fingerprint, self.due = mx.array(0.0), []
+        self._fingerprint, self.due, self._returned = mx.array(0.0), [], []
         self.sync.attention.read(gradients)
         self.sync.announce(STEP)
         return gradients

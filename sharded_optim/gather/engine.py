@@ -120,6 +120,8 @@ class Engine(StepListener):
             # In a fold the unit stays open for the other micro-batches, until another opens.
             if (unit := self.modules.unit_of(module)) is not None and not self.fold.active:
                 self.units.close_unless_in_call(unit)
+        if outermost and (joined := self._pass_joined()):
+            joined.call_returned(out, self.units.bytes_released)
         if outermost and self.backward is None:
             self._release()
             self._leave()
@@ -194,9 +196,15 @@ class Engine(StepListener):
     def _join(self) -> None:
         """Before any use from outside the model. A guest picks the chain that it will use."""
 
+    def _pass_joined(self) -> BackwardPass | None:
+        """The gradient pass that the present use is part of."""
+        return self.backward
+
     def _enter(self, arrays: Arrays) -> None:
         self._join()
         self.settle()
+        if joined := self._pass_joined():
+            joined.call_begins()
         if not self.sync.compiling and tracing() and from_compile(arrays):
             raise RuntimeError(
                 "A sharded model was called under mx.vmap, or under mx.compile without its "

@@ -13,6 +13,7 @@ from ..compat.transforms import tracing
 from ..state.placeholders import NormCode
 from ..state.store import Store
 from ..state.sync import StepSync
+from .backward import BackwardPass
 from .engine import Engine
 
 _local = threading.local()
@@ -65,6 +66,10 @@ class Guest(Engine):
             )
         for other in _engines():
             other.settle()
+
+    def _pass_joined(self) -> BackwardPass | None:
+        hosts = (host for host in _hosts() if host.sync is self.sync)
+        return next((host.backward for host in hosts), None)
 
     def _uses_link(self) -> bool:
         sources = self.store.sources.values()

@@ -48,6 +48,8 @@ class OpenUnits:
         self._fold = fold
         self._modules, self._calls, self._passes, self._store = modules, calls, passes, store
         self._gathers = 0
+        # Those of the unit that was opened last, unless it is kept.
+        self.bytes_released = 0
         self._open: dict[str, OpenUnit] = {}
         self._regathered: dict[int, Wholes] = {}
         # Whether any unit has been opened since `release_all`.
@@ -74,6 +76,9 @@ class OpenUnits:
         self._gathers += 1
         self.any_opened = True
         kept = all(bucket.kept for bucket in self._modules.buckets[unit])
+        self.bytes_released = sum(
+            bucket.gathered_bytes for bucket in self._modules.buckets[unit] if bucket.transient
+        )
         transient = tracing() and not kept and unit != self.being_rerun
         wholes = self.fetch(unit, after=self._calls.latest_input)
         self._open[unit] = opened = OpenUnit(unit, self._gathers, wholes, transient)

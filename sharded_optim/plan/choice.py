@@ -12,6 +12,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.optimizers import Optimizer
 
+from ..errors import DoesNotFit
 from ..layout.partition import Partition
 from ..layout.units import Param
 from .buckets import Plan, make_plan
@@ -183,12 +184,12 @@ def fit(
 
 def _does_not_fit(
     forecast: Forecast, set_up: SetUp, budgets: Sequence[int], partition: Partition
-) -> ValueError:
+) -> DoesNotFit:
     needs = forecast.peaks(set_up)
     tightest = max(range(partition.ranks), key=lambda rank: needs[rank] / max(1, budgets[rank]))
     where = f"each of {partition.ranks} ranks" if partition.even else f"rank {tightest}"
-    return ValueError(
-        f"Training needs {size_text(needs[tightest])} on {where} at stage {set_up.stage}, and "
+    return DoesNotFit(
+        f"{'Training' if forecast.plan(set_up).trainable else 'Running it'} needs {size_text(needs[tightest])} on {where} at stage {set_up.stage}, and "
         f"{size_text(needs[tightest] * forecast.margin)} with room for activations, but the budget "
         f"is {size_text(budgets[tightest])}. Add machines, train fewer parameters, or set "
         "lean_state, offload, shares or master_dtype='model'."

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm import lora, utils
 from mlx_lm.tuner import trainer
 
@@ -49,14 +49,24 @@ def tensors_from_config(folder: Path) -> dict[str, mx.array]:
     model_class, args_class = utils._get_classes(config)
     model, inner = model_class(args_class.from_dict(config)), config.get("text_config") or {}
     named = (where.get(key) for where in (config, inner) for key in ("torch_dtype", "dtype"))
-    model.set_dtype(getattr(mx, next(filter(None, named), "bfloat16")))
+    dtype = getattr(mx, next(filter(None, named), "bfloat16"))
+    casts = getattr(model, "cast_predicate", lambda _: True)
+
+    def cast(path: str, value: mx.array) -> mx.array:
+        is_float = mx.issubdtype(value.dtype, mx.floating)
+        return value.astype(dtype) if is_float and casts(path) else value
+
+    model.update(tree_map_with_path(cast, model.parameters()))
     if how := config.get("quantization"):
+        # The config lists the layers that have settings of their own, but not those left out.
+        wanted = getattr(model, "quant_predicate", None) or (lambda *_: True)
 
         def quantizes(path: str, module: Any) -> Any:
-            able = (
-                hasattr(module, "to_quantized") and not module.weight.shape[-1] % how["group_size"]
-            )
-            return how.get(path, able)
+            if path in how:
+                return how[path]
+            if not hasattr(module, "to_quantized") or module.weight.shape[-1] % how["group_size"]:
+                return False
+            return bool(wanted(path, module))
 
         mode = how.get("mode", "affine")
         nn.quantize(model, how["group_size"], how["bits"], mode=mode, class_predicate=quantizes)

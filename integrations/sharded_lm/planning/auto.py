@@ -51,6 +51,8 @@ class Settled:
     kept: Sequence[str] = ()
     # The bytes that MLX may hold, its cache included.
     limit: int | None = None
+    # Whether a model that is only tested must keep to the budget in `keywords`.
+    insists: bool = True
     # None if there is no plan.
     choice: Choice | None = None
 
@@ -69,9 +71,8 @@ def settle(
     budgets = budgets_of(machines, asked)
     unused = unused_of(machines)
     if not args.train:
-        if asked:
-            return Settled({"memory_budget": budgets[cluster.rank]}, limit=args.memory_budget)
-        return Settled({"stage": 3})
+        room = budgets[cluster.rank] if asked else min(budgets[cluster.rank], unused[cluster.rank])
+        return Settled({"memory_budget": max(1, room)}, limit=args.memory_budget, insists=asked)
     if not automatic:
         free = []
     elif not cluster.comm.backend.send:

@@ -69,7 +69,10 @@ def _speeds(args: SimpleNamespace, notes: list[str]) -> list[Speeds]:
 def _notes(planner: Planner, args: SimpleNamespace, tokens: int) -> list[str]:
     notes = []
     if not planner.outline.headers:
-        notes.append("not all weights files are there, so the model is taken from its config")
+        notes.append(
+            "not all weights files are there, and a config cannot say whether they are as "
+            "mlx_lm.convert would write them, which this plan assumes"
+        )
     if planner.rows.longest is None:
         notes.append("no data was named, so every row is taken to have max_seq_length tokens")
     if mx.default_device() == mx.cpu and (tokens >= _LONG_ROW or args.tflops):

@@ -55,6 +55,12 @@ def saved_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name))
 
 
+def best_iteration(folder: Path) -> int | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return int(json.loads((folder / BEST / BEST_LABEL).read_bytes())["iteration"])
+    return None
+
+
 def unused_name(folder: Path, stem: str) -> Path:
     names = (folder / f"{stem}-{number}" for number in itertools.count(1))
     return next(name for name in names if not name.exists())

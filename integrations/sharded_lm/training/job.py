@@ -29,12 +29,13 @@ from sharded_lm.inputs.summary import summary
 from sharded_lm.inputs.trainable import unfreeze
 from sharded_lm.inputs.weights import load_adapters, load_start
 from sharded_lm.planning import auto
+from sharded_lm.planning.testing import shard_for_test
 from sharded_lm.training import display, folder, preflight
 from sharded_lm.training.batches import Weighing
 from sharded_lm.training.expected import Expected
 from sharded_lm.training.run import Run, Settings
-from sharded_optim import ClusterError, shard
-from sharded_optim.integration import FOR_RUNNING, Cluster, MemoryLimit, files, wrap_as_planned
+from sharded_optim import ClusterError
+from sharded_optim.integration import Cluster, MemoryLimit, files, wrap_as_planned
 
 _LOADING = "loading the model"
 
@@ -67,7 +68,7 @@ class Job:
             self.records = preflight.check_and_read(args, findings, cluster.size)
             if args.train and cluster.rank == 0:
                 held.enter_context(folder.claimed(Path(args.adapter_path)))
-        free = auto.left_to_us(given)
+        self._free = free = auto.left_to_us(given)
         preflight.agree_on_inputs(cluster, args, self.records, free)
         self.settled = auto.settle(args, free, cluster, display.say)
         self.keywords = options.optimizer_keywords(args) | self.settled.keywords
@@ -168,6 +169,7 @@ class Job:
             keep_checkpoints=args.keep_checkpoints,
             keep_best=args.keep_best,
             row_shares=args.row_shares,
+            model_name=Path(args.model).name,
             merges=self.merges,
             fold=choice.fold if choice else None,
             expected=Expected(choice.peaks, choice.seconds) if choice else None,
@@ -189,7 +191,8 @@ class Job:
         if not self.prepared:
             self._meet_prepared()
             if args.zero_stage in (3, "auto") or args.offload != "none":
-                shard(model, **{name: self.keywords[name] for name in FOR_RUNNING})
+                may_offload = args.zero_stage == "auto" and "offload" in self._free
+                shard_for_test(model, self.keywords, may_offload, self.settled.insists, display.say)
         evaluate = self._evaluate if args.zero_stage else trainer.evaluate
         evaluate_model = rebound(stock.evaluate_model, evaluate=evaluate, CacheDataset=_as_it_is)
         evaluate_model(args, model, test_set)

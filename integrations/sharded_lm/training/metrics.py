@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sharded_lm.training import plot
-from sharded_lm.training.folder import METRICS, PLOT, metrics_rows
+from sharded_lm.training.folder import METRICS, PLOT, best_iteration, metrics_rows
 from sharded_optim.integration import Cluster, files
 
 REPORTING = "writing metrics.jsonl"
@@ -22,7 +22,10 @@ def _finite(value: Any) -> Any:
 class Metrics:
     """Every method is for all ranks. Rows after iteration `done` are dropped, to be made again."""
 
-    def __init__(self, cluster: Cluster, folder: Path, done: int) -> None:
+    def __init__(self, cluster: Cluster, folder: Path, done: int, title: str) -> None:
+        self._title = title
+        # It goes into this run's first row.
+        self._resumed = {"resumed_after": done} if done else {}
         self._cluster, self._path = cluster, folder / METRICS
         self._rows: list[dict[str, Any]] = []
         self._validations: dict[str, float | None] = {}
@@ -41,7 +44,8 @@ class Metrics:
         row["time"] = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         if validations := self._validations:
             row |= {"val_loss": [*validations.values()][-1], "validations": validations}
-        self._validations = {}
+        row |= self._resumed
+        self._validations, self._resumed = {}, {}
         with self._cluster.together(REPORTING), files.writing(self._path):
             if self._cluster.rank == 0:
                 self._rows.append(row)
@@ -62,5 +66,6 @@ class Metrics:
         files.write_text(self._path, "".join(json.dumps(row) + "\n" for row in self._rows))
 
     def _plot(self) -> None:
-        plot.draw(self._rows, self._path.with_name(PLOT))
+        best = best_iteration(self._path.parent)
+        plot.draw(self._rows, self._title, best, self._path.with_name(PLOT))
         self._plotted = time.monotonic()

@@ -1,13 +1,28 @@
 """The losses of `metrics.jsonl` as a picture."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from sharded_lm.inputs.errors import printable
 from sharded_optim.integration import files
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def draw(rows: Sequence[dict[str, Any]], path: Path) -> None:
+_LONGEST_TITLE = 70
+
+
+def draw(rows: Sequence[dict[str, Any]], title: str, best: int | None, path: Path) -> None:
+    """`best` is the iteration whose weights are in `best/`, if any are."""
+    with files.writing(path), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # Of a title in another script.
+        figure_of(rows, title, best).savefig(files.partial_of(path), format="png")
+        files.publish(files.partial_of(path), path)
+
+
+def figure_of(rows: Sequence[dict[str, Any]], title: str, best: int | None) -> "Figure":
     from matplotlib.figure import Figure  # Slow to import, and only rank 0 needs it.
 
     series = {
@@ -20,8 +35,17 @@ def draw(rows: Sequence[dict[str, Any]], path: Path) -> None:
     for (label, points), style in zip(series.items(), ("C0.-", "C1o-", "C2s")):
         if finite := [point for point in points if point[1] is not None]:
             axes.plot(*zip(*finite), style, label=label)
-            axes.legend(loc="upper right")
+    resumes = [row["resumed_after"] for row in rows if "resumed_after" in row]
+    for number, iteration in enumerate(resumes):
+        axes.axvline(iteration, color="grey", linestyle=":", label=None if number else "resumed")
+    for iteration, loss in series["validation"]:
+        if iteration == best and loss is not None:
+            axes.plot(iteration, loss, "C3*", markersize=14, label="best weights")
+            break
+    if axes.lines:
+        axes.legend(loc="upper right")
+    if len(title) > _LONGEST_TITLE:
+        title = f"…{title[-_LONGEST_TITLE:]}"
+    axes.set_title(printable(title), parse_math=False)
     axes.set(xlabel="iteration", ylabel="loss")
-    with files.writing(path):
-        figure.savefig(files.partial_of(path), format="png")
-        files.publish(files.partial_of(path), path)
+    return figure

@@ -50,6 +50,8 @@ class Settings:
     keep_checkpoints: int
     keep_best: bool
     row_shares: Sequence[float] | None
+    # For the plot's title.
+    model_name: str | None = None
     # Whether the main weights file has the adapters merged into their layers.
     merges: bool = False
     # With tiles: the most micro-batches to fold, if a plan has found that not all would fit.
@@ -106,7 +108,7 @@ class Run:
             self._begin(start)
             with telling_what_is_safe(self.cluster, self.checkpointer.what_is_safe):
                 output.label_with(write_config, last=max(self.done, self.args.iters))
-                self.metrics = Metrics(self.cluster, output.folder, self.done)
+                self.metrics = Metrics(self.cluster, output.folder, self.done, self._title())
                 if self.done < self.args.iters:
                     display.say("note", f"Ctrl-C, even on a launcher, saves {saves} and then stops")
                     self._call_trainer()
@@ -175,6 +177,10 @@ class Run:
         self.optimizer.discard_gradients()
         self.reports.note_empty_rows()
 
+    def _title(self) -> str:
+        model = self.settings.model_name or getattr(self.stock["model"], "model_type", "a model")
+        return f"{model}, tuned in {self.output.folder.name}"
+
     def _why_no_update(self) -> str:
         if skipped := self.optimizer.skipped_steps:
             why = f"the gradients were not finite {skipped} times. Check the model and data"
@@ -240,5 +246,6 @@ def _agree_on_settings(
         if settings.row_shares is not None:
             rows = rows_by_rank(args.batch_size, cluster.size, settings.row_shares)
     facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
+    del facts["model_name"]  # Each rank may have the model in another folder.
     cluster.agree(_STARTING, facts | {"row_shares": rows, "having validation data": has_validation})
     return rows

@@ -13,6 +13,7 @@ from mlx_lm.tuner import trainer
 
 from sharded_lm import lora
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.training import plot
 from sharded_optim import CheckpointError
 from sharded_optim.checkpoint import manifest
 from tests.lm.training.test_resume import metrics, run
@@ -44,6 +45,18 @@ def test_metrics_hold_every_loss_with_its_time_and_are_plotted(command, capsys):
         any(c == pytest.approx(matplotlib.colors.to_rgb(name), abs=0.01) for c in colours)
         for name in ("C0", "C1", "C2")
     )
+
+
+def test_the_plot_has_a_title_and_marks_resumes_and_the_best_weights(command, monkeypatch):
+    figures, real = [], plot.figure_of
+    monkeypatch.setattr(plot, "figure_of", lambda *a: figures.append(real(*a)) or figures[-1])
+    for iters in (2, 4):
+        out = command(f"--iters {iters} --steps-per-eval 1 --keep-best --resume", out=r"$\oops$")
+    (axes,) = figures[-1].axes
+    marks = {line.get_label(): list(line.get_xdata()) for line in axes.lines}
+    best = json.loads((out / "best/validation.json").read_text())["iteration"]
+    assert (marks["resumed"], marks["best weights"]) == ([2, 2], [best])
+    assert axes.get_title() == r"model0, tuned in $\oops$"
 
 
 def test_a_resumed_run_shows_true_iterations_and_the_time_left(command, capsys):
