@@ -188,9 +188,14 @@ def _does_not_fit(
     needs = forecast.peaks(set_up)
     tightest = max(range(partition.ranks), key=lambda rank: needs[rank] / max(1, budgets[rank]))
     where = f"each of {partition.ranks} ranks" if partition.even else f"rank {tightest}"
-    return DoesNotFit(
-        f"{'Training' if forecast.plan(set_up).trainable else 'Running it'} needs {size_text(needs[tightest])} on {where} at stage {set_up.stage}, and "
+    sizes = (
+        f"needs {size_text(needs[tightest])} on {where} at stage {set_up.stage}, and "
         f"{size_text(needs[tightest] * forecast.margin)} with room for activations, but the budget "
-        f"is {size_text(budgets[tightest])}. Add machines, train fewer parameters, or set "
-        "lean_state, offload, shares or master_dtype='model'."
+        f"is {size_text(budgets[tightest])}"
+    )
+    if not forecast.plan(set_up).trainable:
+        return DoesNotFit(f"Running it {sizes}. Raise the budget, add machines, or set offload.")
+    return DoesNotFit(
+        f"Training {sizes}. Add machines, train fewer parameters, or set lean_state, offload, "
+        "shares or master_dtype='model'."
     )

@@ -93,7 +93,7 @@ def test_ranks_sample_answers_of_different_lengths():
 def test_example_learns_and_saves(name, tmp_path):
     model = write_model(tmp_path / "model", num_hidden_layers=2)
     command = [sys.executable, cluster.ROOT / "examples" / f"{name}.py", "--model", model]
-    first, _ = cluster.succeed(2, [*command, "--steps=4", "--learning-rate=1e-3"], tmp_path)
+    first, _ = cluster.succeed(2, [*command, "--steps=4"], tmp_path)
     start, *_, end = map(float, re.findall(r"loss ([\d.]+)", first.output))
     assert end < start
     if name == "dpo":

@@ -17,6 +17,9 @@ from tests.support.marks import slow
 from tests.zoo.configs import CONFIGS, build
 
 BY_DEFAULT = {"llama", "qwen3_5", "deepseek_v3", "gpt_oss", "lfm2_moe"}
+# olmo needs a package of its own, and mlx-lm cannot quantize these two in this way.
+NAMES = [name for name in CONFIGS if name != "olmo"]
+NOT_CONVERTED = {"afm7", "prism_hadamard_qwen35"}
 
 
 def mixed(path, _):
@@ -49,9 +52,9 @@ def described(tensors):
     return {name: (value.shape, str(value.dtype)) for name, value in tensors.items()}
 
 
-@pytest.mark.parametrize("name", [n if n in BY_DEFAULT else slow(n) for n in CONFIGS])
+@pytest.mark.parametrize("name", [n if n in BY_DEFAULT else slow(n) for n in NAMES])
 def test_the_tensors_are_those_of_the_files(name, tmp_path):
-    for form in ("dense", "quantized", "mixed"):
+    for form in ["dense"] if name in NOT_CONVERTED else ["dense", "quantized", "mixed"]:
         tensors, config = converted(name, form)
         (tmp_path / "config.json").write_text(json.dumps(config))
         assert described(tensors_from_config(tmp_path)) == described(tensors), form

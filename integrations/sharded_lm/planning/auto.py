@@ -98,7 +98,7 @@ def settle(
         say("plan", line)
     keywords = {"stage": choice.stage, "shares": choice.shares, "offload": choice.offload}
     keywords |= {"tile_tokens": choice.tile_tokens, "memory_budget": None}
-    return Settled(keywords, choice.kept, choice.budgets[cluster.rank], choice)
+    return Settled(keywords, choice.kept, choice.budgets[cluster.rank], choice=choice)
 
 
 def _measure(

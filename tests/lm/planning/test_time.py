@@ -74,7 +74,7 @@ def test_a_runs_time_follows_its_usual_rows_and_its_memory_the_longest(tmp_path)
 
 
 def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
-    args = options(deep, f"{FULL} --batch-size 2 --max-seq-length 65 --grad-accumulation-steps 64")
+    args = options(deep, f"{FULL} --batch-size 2 --max-seq-length 65 --grad-accumulation-steps 256")
 
     def choose(budget, link):
         planner.budget, planner.link_rate = budget, link
@@ -83,10 +83,10 @@ def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
     planner = Planner(args, 0, args.free, speeds=[Speeds.of_a_mac(0.01)])
     assert choose(1e9, 1e13).tile_tokens is None
     roomy = choose(1e9, 1e6)
-    assert (roomy.tile_tokens, roomy.fold) == (64, 64)
+    assert (roomy.tile_tokens, roomy.fold) == (64, 256)
     least = planner.peak(varied(args, tile_tokens=64, fold=16), 3).total * MARGIN + 1
     tight = choose(least, 1e6)
-    assert 16 <= tight.fold < 64 and tight.peak_bytes * MARGIN <= least
+    assert 16 <= tight.fold < 256 and tight.peak_bytes * MARGIN <= least
 
 
 def test_a_4b_tune_with_eight_micro_batches_moves_each_weight_once(qwen):
@@ -160,8 +160,8 @@ def test_a_wrong_speed_is_one_line(more, expected):
 
 def test_writes_that_would_wear_the_ssd_are_warned_of(deep, tmp_path, capsys, monkeypatch):
     job = "--ranks 1 --offload all --tflops 4 --iters"
-    assert "SSD" not in planned(deep, f"{job} 1000", capsys)
     assert "TB, which is" in planned(deep, f"{job} 100000", capsys)
+    assert not whole_run.wear_warning(1e12)
     monkeypatch.setattr(whole_run, "_LIFE_OF_512_GB", 1e6)
     flags = f"--train {FULL} --zero-stage 3 --offload all --iters 1 --batch-size 1 --val-batches 0"
     places = ["--model", write_model(tmp_path / "model"), "--data", DATA]
