@@ -80,7 +80,7 @@ class Bench:
         key = json.dumps(config, sort_keys=True)
         if key not in self._models:
             folder = self.folder / f"model{len(self._models)}"
-            self._models[key] = write_model(folder, zeros=mx.default_device() == mx.gpu, **config)
+            self._models[key] = write_model(folder, flat=mx.default_device() == mx.gpu, **config)
         data = Path(tempfile.mkdtemp(dir=self.folder))
         # The tokenizer has no merges for this character, and adds one token at the end.
         rows = (json.dumps({"text": "~" * (tokens - 1)}) + "\n" for tokens in lengths)

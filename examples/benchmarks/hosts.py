@@ -38,6 +38,8 @@ def slow_link(rate: str, burst: str = "1mb") -> Iterator[list[Host]]:
             run(f"ip -n {name} address add {host.address}/24 dev end")
             run(f"ip -n {name} link set end up")
             run(f"ip -n {name} link set lo up")
+            # As on macOS. BBR is slow to fill a link that is idle now and then.
+            run(f"ip -n {name} route replace 10.77.0.0/24 dev end congctl cubic")
             run(f"tc -n {name} qdisc add dev end root tbf rate {rate} burst {burst} limit 8mb")
             hosts.append(host)
         yield hosts

@@ -62,7 +62,7 @@ class Job:
             config = SHAPE | {"num_attention_heads": WIDTH // self.head_size}
             if quantized:
                 config["quantization"] = {"group_size": 64, "bits": 4}
-            write_model(model, zeros=True, **config)
+            write_model(model, flat=True, **config)
         row = json.dumps({"text": "The amber lamp means fog is coming. " * (self.tokens // 4)})
         batch = self.ranks * self.rows
         (folder / "train.jsonl").write_text(f"{row}\n" * batch)

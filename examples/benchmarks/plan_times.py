@@ -60,7 +60,7 @@ class Job:
             return Planner(args, budget, free, speeds=[pace.measured(args.data, with_disk=True)])
         mac = integration.Speeds.of_a_mac(self.speeds.tflops)
         mac = replace(mac, read=self.speeds.disk, write=self.speeds.disk)
-        return Planner(args, budget, free, (self.speeds.link_gbits or 1) * 1e9 / 8, [mac])
+        return Planner(args, budget, free, (self.speeds.link_gbits or 1) * pace.GIGABIT, [mac])
 
 
 ON_CPU = [

@@ -45,7 +45,7 @@ class DiskUse:
 
 @dataclass
 class Traffic:
-    """The bytes that one pass moves for one unit."""
+    """The bytes that one pass moves for one unit. Those sent count as in `bytes_in_turn`."""
 
     is_block: bool
     sent_forward: float = 0
@@ -124,23 +124,21 @@ def _read_for_a_use(bucket: Bucket, plan: Plan, rank: int) -> int:
 
 def traffic_by_unit(plan: Plan, rank: int) -> list[Traffic]:
     visits, partition = _visits(plan), plan.partition
-    # A transfer passes on all but one shard, and the busiest hop spares the smallest.
-    whole = partition.padded(1)
-    passed_on = 1 - min(len(partition.span(whole, r)) for r in partition.distinct()) / whole
+    gather, scatter = _link_shares(partition)
     found = []
     for unit, buckets in plan.units.items():
         traffic = Traffic(is_block=len({id(p.container) for b in buckets for p in b.params}) > 2)
         for bucket in buckets:
             fetches = _fetches(bucket, visits)
             early, late = min(1, fetches), max(0, fetches - 1)
-            sent = 0 if bucket.weights_on_disk else bucket.gathered_bytes * passed_on
+            sent = 0 if bucket.weights_on_disk else bucket.gathered_bytes * gather
             traffic.sent_forward += early * sent
             traffic.sent_backward += late * sent
             traffic.read_forward += early * _read_for_a_use(bucket, plan, rank)
             traffic.read_backward += late * _read_for_a_use(bucket, plan, rank)
             if bucket.rule and bucket.proxied:
                 gradients = visits[unit][1] * bucket.layout.size * bucket.reduce_dtype.size
-                traffic.sent_backward += gradients * passed_on
+                traffic.sent_backward += gradients * scatter
                 traffic.written += bucket.state_on_disk * _shards(bucket, plan, rank=rank)[2]
         found.append(traffic)
     return found
@@ -201,8 +199,8 @@ def _visits(plan: Plan) -> dict[str, tuple[int, int]]:
     return visits
 
 
-def bytes_sent(plan: Plan, accumulation: int = 1, rank: int = 0) -> int:
-    """What one rank sends for one update."""
+def _exchanged(plan: Plan, accumulation: int) -> tuple[int, int, int]:
+    """The whole bytes that one update gathers, reduce-scatters, and passes to `all_sum` twice."""
     gathered = scattered = summed = 0
     visits, has_proxies = _visits(plan), any(bucket.proxied for bucket in plan.buckets)
     for bucket in plan.buckets:
@@ -219,6 +217,12 @@ def bytes_sent(plan: Plan, accumulation: int = 1, rank: int = 0) -> int:
         if rule and rule.needs != "elements":
             gathered += (2 * size + _moment_elements(bucket)) * bucket.master_dtype.size
             scattered += (size + _moment_elements(bucket)) * bucket.master_dtype.size
+    return gathered, scattered, summed
+
+
+def bytes_sent(plan: Plan, accumulation: int = 1, rank: int = 0) -> int:
+    """What one rank sends for one update."""
+    gathered, scattered, summed = _exchanged(plan, accumulation)
     # A gather passes on every shard but the next rank's, and a reduce-scatter all but its own.
     span, ranks = plan.partition.span, plan.partition.ranks
     spared = len(span(gathered, (rank + 1) % ranks)) + len(span(scattered, rank)) + summed // ranks
@@ -231,6 +235,27 @@ def moves_in_each_pass(plan: Plan) -> bool:
         own.sent_forward or own.sent_backward or own.read_forward or own.written
         for own in traffic_by_unit(plan, rank=0)
     )
+
+
+def bytes_in_turn(plan: Plan, accumulation: int = 1) -> float:
+    """What a link must carry for one update, with what goes each way at once counted once."""
+    gather, scatter = _link_shares(plan.partition)
+    gathered, scattered, summed = _exchanged(plan, accumulation)
+    return gathered * gather + scattered * scatter + summed * (1 - 1 / plan.partition.ranks)
+
+
+def _link_shares(partition: Partition) -> tuple[float, float]:
+    """The time of a gather and of a reduce-scatter, over that of sending the whole piece.
+
+    Where shards go round the ring, even ranks send first and odd ones second.
+    """
+    ranks = partition.ranks
+    passed_on = 1 - 1 / ranks
+    if partition.even:
+        return passed_on, passed_on if ranks <= 2 else 2 * passed_on
+    shares = [slots / sum(partition.slots) for slots in partition.slots]
+    in_turns = (ranks - 1) * (max(shares[::2]) + max(shares[1::2]))
+    return in_turns, in_turns
 
 
 def machine_memory() -> int:

@@ -45,9 +45,7 @@ def update_times(
         speeds.seconds(tasks) for tasks in (work.forward, work.backward, work.head, work.update)
     )
     compute = (forward + backward + head) * passes.repeats + update
-    ranks = plan.partition.distinct()
-    # The ring is as slow as its busiest hop.
-    link = max(memory.bytes_sent(plan, passes.count, other) for other in ranks) / link_rate
+    link = memory.bytes_in_turn(plan, passes.count) / link_rate
     use = memory.disk_use(plan, passes.count, rank)
     disk = use.read / speeds.read + use.written / speeds.write
     nodes = work.nodes * passes.repeats

@@ -29,12 +29,12 @@ _CHAT = (
 )
 
 
-def write_model(folder, *, zeros=False, **config_overrides):
+def write_model(folder, *, flat=False, **config_overrides):
     """Write a llama with seeded random weights, and return `folder` as a Path.
 
     The weights follow the overrides: `torch_dtype="bfloat16"`, another `model_type`, or
     `quantization={"group_size": 32, "bits": 4}`. A row of DATA is about 25 tokens. With
-    `zeros` the weights are those, which are quick to make at any size.
+    `flat` each tensor holds one number, which is quick to make at any size.
     """
     folder, config = Path(folder), CONFIG | config_overrides
     folder.mkdir(parents=True, exist_ok=True)
@@ -45,8 +45,11 @@ def write_model(folder, *, zeros=False, **config_overrides):
     if "quantization" in config:
         nn.quantize(model, **config["quantization"])
     weights = dict(tree_flatten(model.parameters()))
-    if zeros:
-        weights = {name: mx.zeros(value.shape, value.dtype) for name, value in weights.items()}
+    if flat:
+        for number, (name, value) in enumerate(weights.items()):
+            # No two alike, or all would be read from one place in the file.
+            fill = number if value.dtype == mx.uint32 else 1e-4 * 1.01**number
+            weights[name] = mx.full(value.shape, fill, value.dtype)
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config))
     _write_tokenizer(folder, min(config["vocab_size"], CONFIG["vocab_size"]))

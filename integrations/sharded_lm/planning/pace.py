@@ -18,6 +18,9 @@ LINKS = {"1 Gbit Ethernet": 1e9 / 8, "10 Gbit Ethernet": 10e9 / 8, "Thunderbolt"
 NAMED_LINKS = {"wifi": 200e6 / 8, "thunderbolt": 16e9 / 8}
 # An M1 Max.
 USUAL_MAC = Speeds.of_a_mac(4.5)
+# What is left of Ethernet's bits for TCP's data.
+_PAYLOAD = 0.94
+GIGABIT = 1e9 / 8 * _PAYLOAD
 _BITS = {"k": 1e3, "m": 1e6, "g": 1e9}
 _BLOCKS_OF_DISK = 8
 _LONGEST_SECONDS = 60
@@ -28,7 +31,7 @@ def link_rate(value: Value) -> float:
     if (name := value.word.replace("-", "")) in NAMED_LINKS:
         return NAMED_LINKS[name]
     if bits := re.fullmatch(rf"({sizes.NUMBER}) ?([kmg])(bits?(/s)?|bps|be)", value.word):
-        rate = float(bits[1]) * _BITS[bits[2]] / 8
+        rate = float(bits[1]) * _BITS[bits[2]] / 8 * _PAYLOAD
     else:
         rate = _bytes_a_second(value)
     if not 1 <= rate < 2**63:

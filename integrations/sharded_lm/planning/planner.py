@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from sharded_lm.compat.reuse import varied
 from sharded_lm.planning.outline import PAD
-from sharded_lm.planning.pace import LINKS, USUAL_MAC
+from sharded_lm.planning.pace import GIGABIT, USUAL_MAC
 from sharded_lm.planning.traces import Traces
 from sharded_optim.integration import (
     Costs,
@@ -82,7 +82,7 @@ class Planner(Traces):
         args: SimpleNamespace,
         budget: float | Sequence[int],
         free: Collection[str] = (),
-        link_rate: float = LINKS["1 Gbit Ethernet"],
+        link_rate: float = GIGABIT,
         speeds: Sequence[Speeds] = (USUAL_MAC,),
     ) -> None:
         super().__init__(args)

@@ -30,7 +30,7 @@ def report(args: SimpleNamespace) -> dict[str, Any]:
         args.batch_size = math.ceil(asked / args.ranks) * args.ranks
         notes.append(f"{args.ranks} ranks cannot split batch_size {asked}, so it is raised")
     budget = args.memory or args.memory_budget or machine_memory()
-    link = args.link or pace.LINKS["1 Gbit Ethernet"]
+    link = args.link or pace.GIGABIT
     planner = Planner(args, budget, args.free, link, _speeds(args, notes))
     rows, tokens = planner.batch(args)[0].shape
     notes += _notes(planner, args, tokens)

@@ -131,15 +131,15 @@ def test_two_machines_are_advised_where_the_link_keeps_up(deep, capsys):
 @pytest.mark.parametrize(
     ("text", "rate"),
     [
-        ("1Gbit", 125e6),
-        ("2.5 gbit/s", 312.5e6),
-        ("100Mbps", 12.5e6),
+        ("1Gbit", 117.5e6),
+        ("2.5 gbit/s", 293.75e6),
+        ("100Mbps", 11.75e6),
         ("500MB/s", 5e8),
         ("Wi-Fi", 25e6),
     ],
 )
 def test_links_are_read_as_people_write_them(text, rate):
-    assert plan.parse(["--link", text]).link == rate
+    assert plan.parse(["--link", text]).link == pytest.approx(rate)
 
 
 @pytest.mark.parametrize(
