@@ -136,6 +136,12 @@ class MixesPositions(nn.Module):
         return mx.cumsum(self.inner(x), axis=1) / 10
 
 
+class MixesPairsOfPositions(MixesPositions):
+    def __call__(self, x):
+        pair = mx.arange(x.shape[1]) // 2
+        return (pair[:, None] == pair).astype(x.dtype) @ self.inner(x)
+
+
 def floats(step, rank):
     return (mx.array(np.random.default_rng([step, rank]).normal(size=(4, 14, 8)), mx.float32),)
 
@@ -169,8 +175,9 @@ def test_without_the_proof_rows_that_interact_would_train_wrongly(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_module_that_mixes_positions_gets_its_whole_row():
-    assert_same(stack_runs(MixesPositions, 3, tile_tokens=5), stack_runs(MixesPositions, 0))
+@pytest.mark.parametrize("between", [MixesPositions, MixesPairsOfPositions])
+def test_a_module_that_mixes_positions_gets_its_whole_row(between):
+    assert_same(stack_runs(between, 3, tile_tokens=5), stack_runs(between, 0))
 
 
 @pytest.mark.parametrize("tile_tokens", [14, 5])

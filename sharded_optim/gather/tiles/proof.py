@@ -90,7 +90,8 @@ def _prove(
     ]
     inputs = [_made_up_input(shape, a.dtype, generator) for shape, a in zip(shapes, inputs)]
     size = inputs[min(cuts.inputs)].shape[cuts.axis]
-    cuts = Cuts(cuts.axis, [slice(0, size // 3), slice(size // 3, size)], cuts.inputs)
+    # Any later cut might fall just between two of the groups within which a module mixes tokens.
+    cuts = Cuts(cuts.axis, [slice(0, 1), slice(1, size)], cuts.inputs)
     live = [index for index in sorted(cuts.inputs) if is_float(inputs[index])]
 
     def run(given: Arrays) -> list[mx.array]:
