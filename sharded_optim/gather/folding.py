@@ -6,6 +6,7 @@ keeps its streams and the state of a transform for each thread.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -58,6 +59,7 @@ class Fold:
         self._strands = [_Strand(greenlet(f), list(outer), calls.latest_input) for f in functions]
         try:
             for strand in self._strands:
+                strand.coroutine.gr_context = copy_context()  # It would start with an empty one.
                 self._resume(strand)
             while waiting := [strand for strand in self._strands if strand.request]:
                 self._serve_first(waiting)

@@ -9,8 +9,10 @@ from mlx_lm.tuner.trainer import default_loss
 
 import sharded_lm
 from sharded_lm.training import folding
+from sharded_optim import ShardedOptimizer
 from sharded_optim.disk.reads import Reads
 from sharded_optim.disk.spill import Spill
+from sharded_optim.integration import proofs_are_assumed, proofs_assumed, side_by_side
 from sharded_optim.testing import fake, run_ranks
 from tests.lm.training.test_batches import LONG, MASKED, ROWS, folder_of, weights
 from tests.lm.training.test_resume import metrics
@@ -48,6 +50,19 @@ def assert_as_stock(kind, stage, folder, **keywords):
 def test_losses_and_files_are_stocks(kind, stage, more, tmp_path, capsys):
     assert_as_stock(kind, stage, tmp_path, keywords=TILES | more)
     assert "weights again" not in capsys.readouterr().out
+
+
+def test_an_update_in_folds_of_three_and_one_is_stocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("sharded_lm.training.run.fold_size", lambda *_: 3)
+    assert_as_stock("all", 3, tmp_path)
+
+
+def test_passes_side_by_side_see_their_callers_context():
+    """Or a planner would evaluate the head's proof."""
+    model = models.llama(1)
+    ShardedOptimizer(optim.SGD(0.1), model, **TILES)
+    with proofs_assumed():
+        assert side_by_side(model, [proofs_are_assumed] * 2) == [True, True]
 
 
 def test_the_comparison_notices_validation_batches_that_are_drawn_late(tmp_path, monkeypatch):
