@@ -5,7 +5,6 @@ logits again.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import mlx.core as mx
 from mlx.nn import Module
@@ -18,6 +17,12 @@ from sharded_optim.integration import as_call_of, depends, tracing, with_vjp
 
 # From the logits of some tokens, and those tokens' part of each column: a float32 value for each.
 Function = Callable[..., mx.array]
+
+_UNSEEN = "its head holds an object that may change unseen"
+_CHANGED = (
+    "The loss changed a setting of a model's head after it had asked for values per token, whose "
+    "gradient needs that head again. Put the setting back before the loss returns."
+)
 
 
 def token_logprobs(model: Module, tokens: mx.array) -> mx.array:
@@ -74,8 +79,19 @@ def _frozen_logits(
     head = found[0] if found else model(inputs)
     if not isinstance(head, Head):
         return mx.stop_gradient(head), lambda logits, _: logits
+    unchanged = split.watch()
+    if not unchanged():
+        tell(model, _UNSEEN)
+        return mx.stop_gradient(head.logits), lambda logits, _: logits
     weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
-    return mx.stop_gradient(head.hidden), partial(head, weights=weights)
+
+    def logits_of(hidden: mx.array, inputs: mx.array) -> mx.array:
+        if not unchanged():
+            raise RuntimeError(_CHANGED)
+        logits: mx.array = head(hidden, inputs, weights)
+        return logits
+
+    return mx.stop_gradient(head.hidden), logits_of
 
 
 def _kl(teachers: mx.array, students: mx.array) -> mx.array:
@@ -119,7 +135,7 @@ def _per_token(
             return function(head, *columns)
         unchanged = split.watch()
         if tracing() and not unchanged():
-            tell(model, "its head holds an object that may change unseen")
+            tell(model, _UNSEEN)
             return function(head.logits, *columns)
         return _in_chunks(head, inputs, function, columns, models, unchanged)
 
@@ -152,11 +168,7 @@ def _in_chunks(
 
     def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
         if not unchanged():
-            raise RuntimeError(
-                "The loss changed a setting of the model's head after it had asked for values per "
-                "token, whose gradient needs that head again. Put the setting back before the loss "
-                "returns."
-            )
+            raise RuntimeError(_CHANGED)
         again, to_hidden = Chunks(head, inputs.size, models), []
         again.wait_for(cotangents[0])
         for hidden, own, *rest, cotangent in again.cut(primals[0], inputs, *columns, *cotangents):

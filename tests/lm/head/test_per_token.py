@@ -119,6 +119,18 @@ def test_a_head_that_is_changed_before_backward_is_refused():
         nn.value_and_grad(model, loss)(*batch(0, 0))
 
 
+def test_a_teachers_head_that_is_changed_before_backward_is_refused():
+    teacher, student = HEADS["LoRA"](), HEADS["LoRA"]()
+
+    def loss(tokens):
+        values = sharded_lm.token_kl(teacher, student, tokens)
+        teacher.lm_head.scale = 0.0
+        return values.sum()
+
+    with pytest.raises(RuntimeError, match="Put the setting back"):
+        nn.value_and_grad(student, loss)(*batch(0, 0))
+
+
 def test_bad_input_is_named():
     model, (tokens,) = models.llama(1), batch(0, 0)
     with pytest.raises(ValueError, match=r"For one row, pass mx.array\(\[ids\]\)"):
