@@ -3,6 +3,7 @@ import os
 import mlx.core as mx
 import pytest
 
+from sharded_optim.compat import compiling as compiling_module
 from sharded_optim.distributed import selftest
 from tests.support.kernels import precompile_header
 from tests.support.sleeper import preload_in_ranks
@@ -40,6 +41,7 @@ def unpatched_blocks():
 @pytest.fixture(autouse=True)
 def compiling():
     """`offload="all"` turns `mx.compile` off until `unshard()`."""
+    compiling_module._in_force.clear()
     mx.enable_compile()
 
 

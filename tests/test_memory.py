@@ -76,8 +76,9 @@ def rehearsed(ranks, *args, **keywords):
 def test_state_between_steps_falls_as_one_over_n(stage, master_dtype, whole, sharded):
     for ranks in (2, 8):
         # Wide enough that Metal's 16 kB pages are small beside the shards.
+        width = 512 if whole or sharded > 6 else 768
         between, _, size = rehearsed(
-            ranks, stage, layers=2, width=512, dtype=mx.bfloat16, master_dtype=master_dtype
+            ranks, stage, layers=2, width=width, dtype=mx.bfloat16, master_dtype=master_dtype
         )
         assert between / (size / 2) == pytest.approx(whole + sharded / ranks, rel=0.02)
 
@@ -85,10 +86,14 @@ def test_state_between_steps_falls_as_one_over_n(stage, master_dtype, whole, sha
 def growth_with_depth(stage, kind):
     """What 12 more blocks add to a step's peak, beyond their shards, in whole blocks."""
     # One step's peak varies by a block with how far MLX queues ahead, so take the worst of several.
-    runs = (rehearsed(4, stage, kind, layers, steps=6) for layers in (4, 16))
+    # LoRA keeps more activations, which must stay small beside a block, even in Metal's pages.
+    width = 384 if kind == "lora" else WIDTH
+    runs = (rehearsed(4, stage, kind, layers, steps=6, width=width) for layers in (4, 16))
     (low, low_peak, _), (high, high_peak, _) = runs
     gradient_shards = 12 / 4 if kind == "all" else 0
-    return ((high_peak - high) - (low_peak - low)) / (4 * BLOCK) - gradient_shards
+    return ((high_peak - high) - (low_peak - low)) / (
+        4 * BLOCK * (width / WIDTH) ** 2
+    ) - gradient_shards
 
 
 @pytest.mark.parametrize("kind", ["all", "lora"])

@@ -22,14 +22,11 @@ import psutil
 from examples.benchmarks.hosts import Host, launch, slow_link
 from sharded_lm import lora
 from sharded_lm.training.run import Run
-from sharded_optim.distributed import selftest
 from tests.support.cluster import ROOT
-from tests.support.skipping import assume_proofs
+from tests.support.skipping import SKIPPING, assume_proofs
 from tests.support.tiny_model import write_model
 
 MARK = "measured: "
-# Elements. A kernel that is not skipped takes this processor's time, which is no GPU's.
-_SKIP_ABOVE = 10_000
 # 0.30B parameters.
 MODEL = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24}
 MODEL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 32000}
@@ -94,7 +91,7 @@ class Bench:
             (out / "log").touch()
             hosts, env = [Host()], {}
             if speeds:
-                env = {"MLX_STANDIN_SKIP_ABOVE": _SKIP_ABOVE, "MLX_STANDIN_TFLOPS": speeds.tflops}
+                env = SKIPPING | {"MLX_STANDIN_DELAY": 0, "MLX_STANDIN_TFLOPS": speeds.tflops}
                 env |= {"DISK_RATE": speeds.disk, "LD_PRELOAD": " ".join(self._preloads)}
                 env |= {"MLX_STANDIN_LOG": out / "log", "MLX_STANDIN_MEMORY": 2**35}
             if speeds and speeds.link_gbits:
@@ -135,7 +132,6 @@ def on_a_rank(flags):
     Run._after_step = marking
     if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
         assume_proofs()
-        selftest._LENGTHS = (5, 5, 103, 5)
     lora.run(flags)
     steps = [[b - a for a, b in zip(*pair)] for pair in pairwise(marks)]
     found = dict(zip(("seconds", "sent", "read", "written"), map(statistics.median, zip(*steps))))

@@ -20,14 +20,18 @@ from ..state.store import Store
 from ..state.sync import STEP, StepSync
 from .edits import Edits
 
-_FOLDS = 4
+_PARTS_OF_A_NORM = 4
 _LARGE = 2**16
 _SAMPLED = 2**10
 
 
 def squared_norm(flat: mx.array) -> mx.array:
-    """Compiled, the squares of a large array are folded as they are made, and never stored."""
-    parts = mx.split(flat, _FOLDS) if flat.size >= _LARGE and not flat.size % _FOLDS else [flat]
+    """Compiled, the squares of a large array are added up as they are made, and never stored."""
+    parts = (
+        mx.split(flat, _PARTS_OF_A_NORM)
+        if flat.size >= _LARGE and not flat.size % _PARTS_OF_A_NORM
+        else [flat]
+    )
     return mx.sum(functools.reduce(mx.add, (mx.square(part.astype(mx.float32)) for part in parts)))
 
 
@@ -44,16 +48,24 @@ def _squares(layout: Layout, shards: Sequence[mx.array], rank: int) -> mx.array:
 
 
 class BackwardPass:
-    """Gathers what the gates reduce. Nothing reaches the store until the pass is whole."""
+    """Collects the shards of one pass's gradients. The store gets none until the pass is whole.
+
+    A bucket's gradient is `_held` if it waits for another use, then `_waiting` to be sent, `_sent`
+    where transfers overlap compute, and at last among the `_shards`. Each `hand_over` moves the
+    waiting and the sent ones on.
+    """
 
     def __init__(self, store: Store, code: NormCode, sync: StepSync) -> None:
         self.store, self.code, self.sync = store, code, sync
         self.comm, self.status = store.comm, sync.status
-        # Whether the root's output was scaled, a weight was read outside the root's call, and
-        # backward has reached the root's output.
-        self.scaled = self.outside = self.begun = False
+        # For float16 alone: whether the root's output was scaled,
+        self.scaled = False
+        # whether a weight was used outside the root's call,
+        self.outside = False
+        # and whether backward has come to where that scale is applied.
+        self.begun = False
         self.edits = Edits()
-        self._uses: Counter[Tensor] = Counter()
+        self._gate_counts: Counter[Tensor] = Counter()
         # Whole gradients as pieces; then the terms of their shards, while those are on their way.
         self._waiting: list[tuple[Bucket, list[mx.array]]] = []
         self._sent: list[tuple[Bucket, list[list[mx.array]]]] = []
@@ -97,7 +109,7 @@ class BackwardPass:
     def add(self, buckets: Sequence[Bucket], gradients: dict[Tensor, mx.array]) -> None:
         """Take a unit's whole gradients."""
         backlog = bool(self._waiting)
-        self._uses.update(list(gradients))
+        self._gate_counts.update(list(gradients))
         self._expected.subtract(buckets)
         for bucket in buckets:
             # It waits for one other use. If the loss calls the model again, that is a new pair.
@@ -135,7 +147,10 @@ class BackwardPass:
         return list(handed)
 
     def finish(self, uses: Sequence[mx.array], resident: Sequence[mx.array]) -> list[mx.array]:
-        """Commit, and return what the trainer sees: the placeholders' gradients, then the rest."""
+        """Commit, and return what the trainer sees: the placeholders' gradients, then the rest.
+
+        `uses` are the placeholders' cotangents, which count their gates. There may be none.
+        """
         if self.scaled and self.outside:
             raise RuntimeError(
                 "The loss both calls this float16 model and uses its parts directly, so its "
@@ -218,12 +233,15 @@ class BackwardPass:
             own.append(self._own_squares.get(bucket, mx.zeros(len(bucket.params))))
         # Each gate hands its placeholders a 1. Any other total means that the loss used one
         # directly, or that a gate served some other derivative than this pass's.
-        expected = mx.array([float(self._uses[param]) for param in store.plan.placeholders])
+        expected = mx.array([float(self._gate_counts[param]) for param in store.plan.placeholders])
         faults = mx.stack([self.code.differs(uses, expected), changed]).astype(mx.float32)
         report = mx.concatenate([*squares, *(own if self.code.pending else []), faults])
         total = comm.table(report, "norms").sum(axis=0)
-        self.status.flag(Fault.BYPASS, total[-2] > 0)
-        self.status.flag(Fault.ASSIGNMENT, total[-1] > 0)
-        norms = mx.sqrt(total[:-2]) / (comm.size * self.status.scale)
+        squared, bypassed, assigned = total[:-2], total[-2], total[-1]
+        self.status.flag(Fault.BYPASS, bypassed > 0)
+        self.status.flag(Fault.ASSIGNMENT, assigned > 0)
+        norms = mx.sqrt(squared) / (comm.size * self.status.scale)
         self._shards, self._squares, self._own, self._own_squares = {}, {}, {}, {}
-        return self.code.spread(self.code.encode(*unstack(norms.reshape(-1, len(uses)))))
+        # A row for the sum so far and, if there were earlier passes, one for this pass alone.
+        rows = unstack(norms.reshape(-1, len(uses)))
+        return self.code.spread(self.code.encode(*rows))

@@ -59,7 +59,7 @@ class Engine(StepListener):
 
     @property
     def backward(self) -> BackwardPass | None:
-        """That of the open pass, if there is one."""
+        """That of the open gradient pass, if there is one. It is there during forward too."""
         return self.passes.backward
 
     def reset(self) -> None:
@@ -80,7 +80,7 @@ class Engine(StepListener):
         self.passes.forget_placeholders()
         self.reset()
 
-    def rebound(self, is_root: bool, before: Mapping[Param, mx.array]) -> None:
+    def rebound(self, root_changed: bool, before: Mapping[Param, mx.array]) -> None:
         """The model has new placeholders. At the root, under a transform, a pass begins."""
         self.units.close_all()
         self.calls.events += 1
@@ -89,7 +89,7 @@ class Engine(StepListener):
         self.units.being_rerun = units.pop() if is_rerun else None
         if self.backward:
             self.backward.edits.forget_reads()
-        elif is_root and tracing() and self.store.plan.trainable:
+        elif root_changed and tracing() and self.store.plan.trainable:
             self.reset()
             self.passes.begin(before, on_end=self.reset)
 
@@ -175,7 +175,7 @@ class Engine(StepListener):
         if self.fold.in_strand and self.lookups.is_one(method, module, arguments):
             (indices,) = arguments.values()
             together = partial(self._look_up_all, method, module)
-            return self.fold.meet(("lookup", id(module)), indices, together)
+            return self.fold.join(("lookup", id(module)), indices, together)
         if (found := self.lookups.call(method, module, arguments)) is not None:
             return found
         return self.layers.call(method, module, arguments)

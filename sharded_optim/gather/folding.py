@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass
 class _Request:
+    """What a strand waits for. Those with one `key` are served by one call of `serve`."""
+
     key: Hashable
     given: Any
     serve: Callable[[Sequence[Any]], Sequence[Any]]
@@ -72,7 +74,7 @@ class Fold:
                     strand.coroutine.throw()
             calls.stack = outer
 
-    def meet(self, key: Hashable, given: Any, serve: Callable[[Sequence[Any]], Sequence[T]]) -> T:
+    def join(self, key: Hashable, given: Any, serve: Callable[[Sequence[Any]], Sequence[T]]) -> T:
         """This strand's result of `serve`, which gets what all those with this key have given."""
         if not self.in_strand:
             return serve([given])[0]

@@ -60,9 +60,8 @@ class Layers:
 
         opened = self._units.get(weights[0].unit)
         if opened is None:
-            opened, (arguments[first_input],) = self._units.open(
-                weights[0].unit, through=[arguments[first_input]]
-            )
+            opened, (gated,) = self._units.open(weights[0].unit, through=[arguments[first_input]])
+            arguments[first_input] = gated  # So earlier units wait for this one's reduce-scatter.
         worthwhile = opened.transient and any(len(param.shape) > 1 for param in weights)
         changed = any(param in opened.assigned for param in weights) or self.was_edited(module)
         if has_failed or changed or not worthwhile:

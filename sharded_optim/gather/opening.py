@@ -68,7 +68,7 @@ class OpenUnits:
             remaining = iter(gated)
             return [(opened, [next(remaining) for _ in own]) for own in inputs]
 
-        return self._fold.meet(("unit", unit), through, open_for_all)
+        return self._fold.join(("unit", unit), through, open_for_all)
 
     def _gather(self, unit: str, through: Arrays) -> tuple[OpenUnit, Arrays]:
         for other in list(self._open):

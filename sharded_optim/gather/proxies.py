@@ -117,7 +117,8 @@ class Proxies:
                 del new[param]
         if module is self.model and self.engine.tiles:
             self._put_tiles_before_checkpoints()
-        self.engine.rebound(module is self.model and bool(new), before)
+        root_changed = module is self.model and bool(new)
+        self.engine.rebound(root_changed, before)
 
     def _put_tiles_before_checkpoints(self) -> None:
         """A trainer may have wrapped our classes' calls. That is now for untiled blocks alone."""

@@ -6,7 +6,7 @@ slice is an array of the whole input's size, and MLX holds them all: those grow 
 """
 
 import io
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -43,11 +43,19 @@ class Loops:
         self._folds.clear()
         return any(self._loops.values())
 
-    def unfold(self, buffers: Iterable[Buffer]) -> None:
-        """Make each slice's gradient stand for those of the tokens that were folded beside it."""
-        for buffer in buffers:
-            if buffer.maker and buffer.maker.name in _SCATTERS:
-                buffer.nbytes *= self._folds.get(buffer.shape[:2], 1)
+    def unfold(self, buffers: list[Buffer]) -> None:
+        """Correct the sizes that folding has changed."""
+        by_rows = {rows: folds for (rows, _), folds in self._folds.items()}
+        for buffer in [buffer for buffer in buffers if buffer.maker and buffer.shape]:
+            if buffer.shape[:2] in self._folds:
+                if buffer.maker and buffer.maker.name in _SCATTERS:
+                    # A slice's gradient stands for those of the tokens that were folded beside it.
+                    buffer.nbytes *= self._folds[buffer.shape[:2]]
+            elif buffer.shape[0] in by_rows and buffer.last_read >= buffer.born:
+                # A queue holds so many steps of a loop, and those of the true one are smaller.
+                queued = buffer.nbytes // by_rows[buffer.shape[0]]
+                buffers.append(replace(buffer, nbytes=queued))
+                buffer.nbytes, buffer.freed = buffer.nbytes - queued, buffer.last_read
 
     def _subclass(self, base: Any) -> type:
         def call(part: Module, x: Any = None, *args: Any, **kwargs: Any) -> Any:

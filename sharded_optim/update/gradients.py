@@ -42,7 +42,7 @@ def _check_gradients(flat: dict[str, Any], params: dict[str, Param]) -> None:
 
 
 class Update:
-    """Makes each update in two moves, with a meeting of the ranks in between.
+    """Makes each update in two moves. Uncompiled at stages 2 and 3, the ranks meet in between.
 
     `accept` checks what the trainer hands over, and remembers how it was treated. A call then
     applies it, or `discard` drops it.
@@ -77,16 +77,16 @@ class Update:
         factors, norm, counted = self._agree(gradients, shards, samples)
         factors = factors / (self.comm.size * self.status.scale)
         # The trainer's mean was over all micro-batches, and is made one over those that count.
-        clip = 1 / mx.where(counted > 0, counted, 1.0)
-        norm = norm * clip
+        scale = 1 / mx.where(counted > 0, counted, 1.0)
+        norm = norm * scale
         apply = self.status.record(norm, counted > 0)
         if self.max_grad_norm is not None:
-            clip = clip * mx.minimum(self.max_grad_norm / (norm + 1e-6), 1.0)
+            scale = scale * mx.minimum(self.max_grad_norm / (norm + 1e-6), 1.0)
         true = {
-            bucket: [(shard * clip).astype(bucket.master_dtype) for shard in shards[bucket]]
+            bucket: [(shard * scale).astype(bucket.master_dtype) for shard in shards[bucket]]
             for bucket in self._resident
         }
-        true |= self._proxied_shards(factors * clip)
+        true |= self._proxied_shards(factors * scale)
         self.discard()
         self.sync.version += 1
         renew_placeholders(self.plan.placeholders, self.code.state["passes"])

@@ -78,6 +78,7 @@ class Moments:
         }
         for optimizer in self.sharded:
             optimizer.apply_gradients({}, {})  # Advances the step and the schedules.
+        # One dither for the master, and one for each moment.
         count = 1 + max(map(len, self.store.moments.values()))
         # Where the update is skipped, rounding to nearest leaves the codes as they were.
         self._dithers = [

@@ -15,7 +15,7 @@ from tests.support.marks import slow
 from tests.zoo.configs import CONFIGS
 from tests.zoo.folders import write_zoo_model
 
-BY_DEFAULT = {"deepseek_v3", "gpt_oss", "llama4_text", "mamba2"}
+BY_DEFAULT = {"deepseek_v3", "gpt_oss", "llama4_text", "mamba"}
 # mlx-lm itself cannot load these from a folder, or cannot run them without Metal.
 NO_BASE = {"bitnet", "gear", "muse_spark", "olmo"}
 CASES = [name if name in BY_DEFAULT else slow(name) for name in CONFIGS if name not in NO_BASE]

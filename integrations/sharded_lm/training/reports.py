@@ -16,6 +16,8 @@ from sharded_optim.integration import Handle
 
 
 class Reports(TrainingCallback):
+    """For one call of the trainer, on every rank. `done` iterations were those of earlier runs."""
+
     def __init__(
         self,
         optimizer: ShardedOptimizer,

@@ -53,7 +53,7 @@ class Tiles:
         if method is not plain_class(module).__call__ or not any(map(is_float, arguments.values())):
             return NOT_TILED
         together = partial(self._call_all, method, module, unit)
-        return self._fold.meet(("block", unit), arguments, together)
+        return self._fold.join(("block", unit), arguments, together)
 
     def _call_all(
         self, method: Method, module: Module, unit: str, calls: Sequence[dict[Any, Any]]

@@ -320,6 +320,6 @@ def test_the_plan_traces_whole_rows_in_chunks_except_at_stage_0(chunked, tmp_pat
     stock = planner.peak(args, 0)
     assert not chunked
     ours = planner.peak(args, 3)
-    assert chunked == {256, 64}
+    assert chunked == {256, 64, 32}  # The last is the planner's look for a loop.
     assert ours == planner.peak(args, 3, skip_blocks=False)
     assert ours.total < stock.total / 2

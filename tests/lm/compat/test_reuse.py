@@ -5,7 +5,7 @@ import pytest
 from mlx_lm import lora, utils
 from mlx_lm.tuner import trainer
 
-from sharded_lm.compat import dry_run
+from sharded_lm.compat import hub
 from sharded_lm.compat.reuse import rebound
 from sharded_optim import ShardedOptimizer
 from tests.support.models import Net
@@ -19,7 +19,7 @@ def test_a_helper_that_mlx_lm_no_longer_calls_is_not_replaced_in_vain():
 def test_a_renamed_download_is_named(monkeypatch):
     monkeypatch.delattr(utils, "_download")
     with pytest.raises(ValueError, match="utils has no `_download`"):
-        dry_run.folder_of("owner/name")
+        hub.folder_of("owner/name")
 
 
 def test_a_served_trainer_that_saves_another_way_is_refused():

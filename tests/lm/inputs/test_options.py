@@ -94,6 +94,7 @@ def test_defaults_are_mlx_lms_and_ours():
         "offload": "none",
         "offload_dir": None,
         "shares": None,
+        "tile_tokens": None,
         "row_shares": None,
         "epochs": None,
         "keep_best": False,
@@ -128,12 +129,12 @@ def test_our_flags():
         "--zero-stage auto --resume --keep-checkpoints 0 --master-dtype model --compute-dtype bf16 "
         "--reduce-dtype=FP32 --max-grad-norm 1 --memory-budget 1.5GiB --timeout 30 --units a.* b"
         " --lean-state --trainable c,d --offload All --offload-dir d --shares 16GB,64GB"
-        " --row-shares 1:3 --epochs 1.5 --keep-best"
+        " --row-shares 1:3 --epochs 1.5 --keep-best --tile-tokens 2048"
     )
     args = parse(flags.split())
     assert [getattr(args, key) for key in DEFAULTS] == [
         *("auto", True, 0, "model", "bfloat16", "float32", 1.0, 3 * 2**29, 30.0),
-        *(["a.*", "b"], True, "all", "d", [16e9, 64e9], ["c", "d"], [1, 3], 1.5, True),
+        *(["a.*", "b"], True, "all", "d", [16e9, 64e9], 2048, ["c", "d"], [1, 3], 1.5, True),
     ]
 
 

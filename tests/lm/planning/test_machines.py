@@ -60,7 +60,7 @@ def test_spare_memory_is_what_no_other_program_uses(tmp_path, monkeypatch):
     args.model, args.num_layers, args.batch_size = str(tmp_path), 2, 1
 
     def choose(unused):
-        return auto._choose(vars(args), [10**10], [unused], args.free, 1e9, [asdict(USUAL_MAC)])
+        return auto._choose(vars(args), [10**10], [unused], ["offload"], 1e9, [asdict(USUAL_MAC)])
 
     roomy = choose(10**10)
     crowded, full = choose(roomy.peak_bytes), choose(1)
