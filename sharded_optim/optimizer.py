@@ -136,6 +136,7 @@ class ShardedOptimizer(Optimizer):
         self._sharding.parts.check_model()
 
     def update(self, model: Module, gradients: dict[str, Any]) -> None:
+        """A step's second half. The first began when `nn.value_and_grad` updated the model."""
         if model is not self._sharding.model:
             raise ValueError(
                 "update() was given another model than the one that was wrapped. Pass that one."

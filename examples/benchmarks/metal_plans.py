@@ -12,13 +12,14 @@ import math
 import random
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import mlx.core as mx
 
 from sharded_lm import lora, plan
-from sharded_lm.planning.planner import MARGIN, Planner
+from sharded_lm.planning import auto
+from sharded_lm.planning.planner import MARGIN, Choice, Planner
 from tests.support import cluster
 from tests.support.skipping import SKIPPING, assume_proofs
 from tests.support.tiny_model import write_model
@@ -51,7 +52,7 @@ class Job:
         tuning = rng.choice(["full", "full", "LoRA", "QLoRA"])
         more = rng.choice(EXTRAS[tuning]) + rng.choice(["", " --grad-checkpoint"])
         sizes = rng.choice([1, 2]), rng.choice([1, 2]), rng.choice([512, 1024, 2048, 4096])
-        room = math.exp(rng.uniform(0.01, 0.5))
+        room = math.exp(rng.uniform(0.01, 1.2))
         return cls(tuning, rng.choice([64, 128]), *sizes, more.strip(), room)
 
     def flags(self, models, folder):
@@ -75,10 +76,12 @@ class Job:
 
 
 def train(flags):
-    """On a rank: the peak of the whole command, loading and saving included."""
+    """On a rank: the run's choice, and the peak of the whole command, with loading and saving."""
     assume_proofs()
+    settled, settle = [], auto.settle
+    auto.settle = lambda *arguments: settled.append(settle(*arguments)) or settled[0]
     lora.run(flags)
-    return mx.get_peak_memory()
+    return asdict(settled[0].choice), mx.get_peak_memory()
 
 
 def run(job, models, folder):
@@ -87,17 +90,16 @@ def run(job, models, folder):
     args = plan.parse([*flags, "--ranks", str(job.ranks)])
     planner = Planner(args, 0, args.free)
     least = max(planner.peaks(planner.leanest(args), 3))
-    planner.budget = budget = int(least * MARGIN * job.room)
-    stages = [stage for stage in planner.stages(args) if stage > 1 or job.ranks == 1]
-    choice = planner.choose(args, stages)
+    budget = int(least * MARGIN * job.room)
 
     flags += ["--memory-budget", str(budget)]
     log = folder / "standin.jsonl"
-    env = SKIPPING | {"MLX_STANDIN_LOG": str(log)}
-    peaks = cluster.launch(job.ranks, train, folder, flags, env=env, deadline=550)
-    # The planner's own process has a line too, with a far smaller figure.
+    env = SKIPPING | {"MLX_STANDIN_LOG": str(log), "MLX_STANDIN_DELAY": "0"}
+    env["MLX_STANDIN_TFLOPS"] = "4.5"
+    choices, peaks = zip(*cluster.launch(job.ranks, train, folder, flags, env=env, deadline=550))
+    # The processes that measure and plan have lines too.
     with_cache = max(json.loads(line)["footprint"] for line in log.read_text().splitlines())
-    return choice, budget, max(peaks), with_cache
+    return Choice(**choices[0]), budget, max(peaks), with_cache
 
 
 def main(seeds):
@@ -111,6 +113,7 @@ def main(seeds):
                 choice, budget, peak, with_cache = run(job, Path(models), Path(folder))
             error = choice.peak_bytes / peak - 1
             chosen = f"stage {choice.stage}, offload {choice.offload}, {choice.kept_units} kept"
+            chosen += f", tiles of {choice.tile_tokens}" if choice.tile_tokens else ""
             cells = [job.tuning, job.head_size, job.ranks, f"{job.rows} x {job.tokens}"]
             cells += [job.more and f"`{job.more}`", chosen]
             cells += [f"{choice.peak_bytes / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{error:+.1%}"]

@@ -62,6 +62,16 @@ def rounds_more(args: SimpleNamespace, other: SimpleNamespace) -> bool:
     return drops_masters or (args.lean_state and not other.lean_state)
 
 
+def regroups(args: SimpleNamespace, other: SimpleNamespace) -> bool:
+    """Whether other rows share a mean of the loss, so that tokens are weighted differently."""
+
+    def rows_in_a_mean(own: SimpleNamespace) -> int:
+        rows: int = own.batch_size if own.row_shares else own.batch_size // own.ranks
+        return rows
+
+    return args.batch_size != other.batch_size or rows_in_a_mean(args) != rows_in_a_mean(other)
+
+
 def _state_fits(planner: Planner, args: SimpleNamespace) -> bool:
     """On all the machines together, with nothing else."""
     held = (planner.costs(planner.on_disk(args), 3, rank).held for rank in range(args.ranks))

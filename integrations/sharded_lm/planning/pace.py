@@ -8,6 +8,8 @@ import subprocess
 import sys
 from dataclasses import asdict, replace
 
+import mlx.core as mx
+
 from sharded_lm.inputs import values
 from sharded_lm.inputs.values import Value
 from sharded_optim.integration import Speeds, measure_disk, measure_speeds, sizes
@@ -24,6 +26,8 @@ GIGABIT = 1e9 / 8 * _PAYLOAD
 _BITS = {"k": 1e3, "m": 1e6, "g": 1e9}
 _BLOCKS_OF_DISK = 8
 _LONGEST_SECONDS = 60
+# A GPU would otherwise queue and cache over a gigabyte of our kernels' results.
+_MOST_BYTES = 2**27
 
 
 def link_rate(value: Value) -> float:
@@ -70,6 +74,7 @@ def measured(offload_dir: str | None, with_disk: bool) -> Speeds | None:
 
 
 def _measure(offload_dir: str | None, with_disk: bool) -> Speeds:
+    mx.set_memory_limit(_MOST_BYTES)
     speeds = measure_speeds()
     if with_disk:
         with contextlib.suppress(OSError):  # A run that needs this folder says what is wrong.

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from sharded_lm.planning import pace
-from sharded_lm.planning.advice import flags_for, longest_row, rounds_more
+from sharded_lm.planning.advice import flags_for, longest_row, regroups, rounds_more
 from sharded_lm.planning.alternatives import Way, ways
 from sharded_lm.planning.planner import Choice, Planner
 from sharded_lm.planning.whole_run import wear_warning, whole_run
@@ -79,6 +79,8 @@ def _notes(planner: Planner, args: SimpleNamespace, tokens: int) -> list[str]:
         notes.append(
             "a CPU holds all of attention's scores and Metal does not, so a Mac needs less"
         )
+    if args.epochs and not planner.rows.training:
+        notes.append(f"epochs need data to count, so the totals are for {args.iters:,} iters")
     if args.ranks > 1 and not args.link:
         notes.append("the link is taken to be 1 Gbit Ethernet; name yours with --link")
     return notes
@@ -112,7 +114,11 @@ def _advice(asked: SimpleNamespace, way: Way, choice: Choice) -> dict[str, Any]:
         "memory_by_rank": budgets,
         "stock_peak_bytes": max(planner.peaks(args, 0)),
         "iters_factor": max(1, asked.batch_size // args.batch_size),
-        "changes_result": rounds_more(args, asked),
+        "rounds": rounds_more(args, asked),
+        "regroups": regroups(args, asked),
+        "unset": [
+            n for n in ("shares", "row_shares") if getattr(asked, n) and not getattr(args, n)
+        ],
         "updates": run.updates,
         "seconds_per_update": choice.seconds,
         "seconds_in_all": run.seconds,
@@ -131,8 +137,8 @@ def _alternative(asked: SimpleNamespace, way: Way) -> dict[str, Any]:
         "flags": flags,
         "seconds_per_update": way.choice and way.choice.seconds,
         "written_bytes": way.choice and way.choice.bytes_written,
-        # Row shares weight each token alike, where stock on several ranks weights each rank alike.
-        "changes_result": rounds_more(way.args, asked) or way.name == "row shares",
+        "rounds": rounds_more(way.args, asked),
+        "regroups": regroups(way.args, asked),
     }
 
 

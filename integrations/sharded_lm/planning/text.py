@@ -64,8 +64,11 @@ def _advised_flags(advice: dict[str, Any]) -> list[str]:
             options[name] = advice[name]
     if advice["offload"] != "none":
         options["offload"] = advice["offload"]
-    if advice["shares"]:
-        options["shares"] = ",".join(f"{share:g}" for share in advice["shares"])
+    for name in ("shares", "row_shares"):
+        if advice[name]:
+            options[name] = ",".join(f"{share:g}" for share in advice[name])
+        elif name in advice["unset"]:
+            options[name] = "none"
     # A run with a named stage keeps units, and shortens its folds, only to fill a budget.
     in_part = advice["tile_tokens"] and advice["fold"] < advice["grad_accumulation_steps"]
     if advice["kept_units"] or in_part:
@@ -103,8 +106,8 @@ def _advice(result: dict[str, Any]) -> list[str]:
     )
     rows["bound by"] = _bound(result, advice)
     rows["writes"] = _writes(advice, result["disk"])
-    if advice["changes_result"]:
-        rows["result"] = "This rounds the optimizer's state, so the weights will differ slightly."
+    if effects := _effects(advice):
+        rows["result"] = f"The weights will differ slightly, because this {effects}."
     if advice["ranks"] > 1 and len(set(advice["memory_by_rank"])) > 1:
         order = ", and its share first" if advice["shares"] and advice["rank_0"] else ""
         rows["rank 0"] = (
@@ -120,6 +123,15 @@ def _advice(result: dict[str, Any]) -> list[str]:
         indents = {"initial_indent": f"  {name:<10}", "subsequent_indent": " " * 12}
         lines += textwrap.TextWrapper(_WIDTH, **indents).wrap(text)  # type: ignore[arg-type]
     return lines
+
+
+def _effects(way: dict[str, Any]) -> str:
+    """How it changes the result. Empty if it does not."""
+    effects = {
+        "rounds": "rounds the training state",
+        "regroups": "averages the rows in other groups",
+    }
+    return " and ".join(text for name, text in effects.items() if way[name])
 
 
 def _bound(result: dict[str, Any], advice: dict[str, Any]) -> str:
@@ -164,7 +176,7 @@ def _alternatives(result: dict[str, Any]) -> list[str]:
             continue
         cost = f"{duration(way['seconds_per_update'])} an update"
         cost += f", writing {size_text(way['written_bytes'])}" if way["written_bytes"] else ""
-        rows.append((name, cost + (" (changes the result)" if way["changes_result"] else "")))
+        rows.append((name, f"{cost}; it {effects}" if (effects := _effects(way)) else cost))
     return ["Other ways:", *(f"  {name}: {cost}" for name, cost in rows)] if rows else []
 
 

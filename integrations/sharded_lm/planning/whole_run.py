@@ -25,10 +25,12 @@ class WholeRun:
 def whole_run(
     planner: Planner, asked: SimpleNamespace, args: SimpleNamespace, choice: Choice
 ) -> WholeRun:
-    """`args` may have smaller micro-batches than were `asked` for, and then as many more."""
+    """`args` may have other batches than were `asked` for, and then another number of them."""
     rows = planner.rows
-    iters = iters_for(asked, rows.training) if asked.epochs else max(0, asked.iters)
-    updates = iters // asked.grad_accumulation_steps
+    iters = iters_for(asked, rows.training) if asked.epochs and rows.training else asked.iters
+    iters = max(0, iters)
+    # As many rows in all, even if an update has another number of them.
+    updates = iters * asked.batch_size // (args.batch_size * args.grad_accumulation_steps)
     args = choice.set_in(args)
     estimate = planner.estimate(args, choice.stage)
     weights, checkpoint = estimate.saved_bytes()

@@ -153,13 +153,14 @@ def test_a_recurrent_layer_is_traced_folded_to_the_same_peak(tmp_path):
     assert quick.total == pytest.approx(whole.total, rel=0.1) and quick != whole
 
 
-def test_mambas_loop_is_folded_in_a_sharded_step_and_errs_high(tmp_path):
+def test_mambas_loop_is_folded_in_a_sharded_step(tmp_path):
     config = {"model_type": "mamba", "num_hidden_layers": 1, "state_size": 16, "conv_kernel": 4}
     config |= {"use_bias": False, "use_conv_bias": True, "time_step_rank": 4}
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | config))
     args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 129")
     planner = Planner(args, 0)
-    assert planner.peak(args, 3).total > planner.peak(args, 3, skip_blocks=False).total
+    quick, whole = planner.peak(args, 3), planner.peak(args, 3, skip_blocks=False)
+    assert quick.total == pytest.approx(whole.total, rel=0.1) and quick != whole
 
 
 def test_a_hub_model_needs_only_its_small_files_and_headers(tmp_path, monkeypatch):
