@@ -27,6 +27,11 @@ from tests.support.skipping import SKIPPING, assume_proofs
 from tests.support.tiny_model import write_model
 
 MARK = "measured: "
+# A virtual machine's first touch of a page can be slower than the link. So a rank touches its heap
+# beforehand, and never gives it back.
+_KEEP_THE_HEAP = (
+    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff"
+)
 # 0.30B parameters.
 MODEL = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24}
 MODEL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 32000}
@@ -84,8 +89,8 @@ class Bench:
         (data / "train.jsonl").write_text("".join(rows))
         return ["--train", "--model", str(self._models[key]), "--data", str(data)]
 
-    def run(self, flags, speeds):
-        """With no `speeds`, one rank does the real arithmetic."""
+    def run(self, flags, speeds, heap=0):
+        """With no `speeds`, one rank does the real arithmetic. `heap` is about a rank's peak."""
         with contextlib.ExitStack() as stack:
             out = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
             (out / "log").touch()
@@ -94,6 +99,8 @@ class Bench:
                 env = SKIPPING | {"MLX_STANDIN_DELAY": 0, "MLX_STANDIN_TFLOPS": speeds.tflops}
                 env |= {"DISK_RATE": speeds.disk, "LD_PRELOAD": " ".join(self._preloads)}
                 env |= {"MLX_STANDIN_LOG": out / "log", "MLX_STANDIN_MEMORY": 2**35}
+            if heap:
+                env |= {"GLIBC_TUNABLES": _KEEP_THE_HEAP, "HEAP": int(heap)}
             if speeds and speeds.link_gbits:
                 hosts = stack.enter_context(slow_link(f"{speeds.link_gbits}gbit", "256kb"))
             places = ["--adapter-path", out / "adapters", "--offload-dir", out]
@@ -130,6 +137,7 @@ def on_a_rank(flags):
         return after_step(run, step)
 
     Run._after_step = marking
+    _ = len(b"x" * int(os.environ.get("HEAP", 0)))
     if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
         assume_proofs()
     lora.run(flags)
