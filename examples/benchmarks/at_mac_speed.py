@@ -5,6 +5,7 @@ link, the disk and the host are real. It needs root, for a slowed link and for a
 """
 
 import contextlib
+import gc
 import json
 import os
 import statistics
@@ -12,15 +13,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import psutil
 
 from examples.benchmarks.hosts import Host, launch, slow_link
 from sharded_lm import lora
+from sharded_lm.planning import auto
 from sharded_lm.training.run import Run
 from tests.support.cluster import ROOT
 from tests.support.skipping import SKIPPING, assume_proofs
@@ -58,7 +61,7 @@ class Measured:
     """Of one update in the steady state, on rank 0."""
 
     seconds: float
-    compute: float  # The GPU's busy seconds: those of the whole run, over its updates.
+    compute: float  # The GPU's busy seconds: those of the whole launch, over its updates.
     sent: float
     read: float
     written: float
@@ -91,6 +94,10 @@ class Bench:
 
     def run(self, flags, speeds, heap=0):
         """With no `speeds`, one rank does the real arithmetic. `heap` is about a rank's peak."""
+        return self.run_each([(flags, None)], speeds, heap)[0]
+
+    def run_each(self, jobs, speeds, heap=0):
+        """In one launch. Each job is its flags and perhaps a choice, in the place of its own."""
         with contextlib.ExitStack() as stack:
             out = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
             (out / "log").touch()
@@ -103,14 +110,18 @@ class Bench:
                 env |= {"GLIBC_TUNABLES": _KEEP_THE_HEAP, "HEAP": int(heap)}
             if speeds and speeds.link_gbits:
                 hosts = stack.enter_context(slow_link(f"{speeds.link_gbits}gbit", "256kb"))
-            places = ["--adapter-path", out / "adapters", "--offload-dir", out]
+            places = ["--adapter-path", str(out / "adapters"), "--offload-dir", str(out)]
+            places += ["--keep-checkpoints", "0"]
+            listed = [([*flags, *places], choice and asdict(choice)) for flags, choice in jobs]
             command = ["env", *(f"{name}={value}" for name, value in env.items())]
-            command += [sys.executable, "-m", __name__, *flags, *places, "--keep-checkpoints", 0]
-            output = launch(hosts, list(map(str, command)), 900)
+            output = launch(
+                hosts, [*command, sys.executable, "-m", __name__, json.dumps(listed)], 900
+            )
             log = [json.loads(line) for line in (out / "log").read_text().splitlines()]
-        found = json.loads(output.partition(MARK)[2].splitlines()[0])
-        compute = max([0, *(line["busy_seconds"] for line in log)]) / found.pop("updates")
-        return Measured(compute=compute, **found)
+        found = [json.loads(part.splitlines()[0]) for part in output.split(MARK)[1:]]
+        updates = sum(one.pop("updates") for one in found)
+        compute = max([0, *(line["busy_seconds"] for line in log)]) / updates
+        return [Measured(compute=compute, **one) for one in found]
 
 
 @contextlib.contextmanager
@@ -124,7 +135,7 @@ def bench():
             subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def on_a_rank(flags):
+def on_a_rank(flags, choice):
     """The first update is left out, since it traces and compiles."""
     marks, after_step = [], Run._after_step
 
@@ -136,16 +147,29 @@ def on_a_rank(flags):
             )
         return after_step(run, step)
 
-    Run._after_step = marking
-    _ = len(b"x" * int(os.environ.get("HEAP", 0)))
-    if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
-        assume_proofs()
-    lora.run(flags)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Run, "_after_step", marking))
+        # The last save would not be timed.
+        stack.enter_context(mock.patch.object(Run, "_end", lambda _: None))
+        if choice:
+            stack.enter_context(mock.patch.object(auto, "_ask_child", lambda *_: choice))
+            stack.enter_context(mock.patch.object(auto, "_measure", lambda *_: ([], 0)))
+        lora.run(flags)
     steps = [[b - a for a, b in zip(*pair)] for pair in pairwise(marks)]
     found = dict(zip(("seconds", "sent", "read", "written"), map(statistics.median, zip(*steps))))
     if mx.distributed.init().rank() == 0:
         print(MARK + json.dumps(found | {"updates": len(marks), "peak": mx.get_peak_memory()}))
 
 
+def main(jobs):
+    if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
+        assume_proofs()
+    _ = len(b"x" * int(os.environ.get("HEAP", 0)))
+    for job in jobs:
+        on_a_rank(*job)
+        gc.collect()
+        mx.enable_compile()
+
+
 if __name__ == "__main__":
-    on_a_rank(sys.argv[1:])
+    main(json.loads(sys.argv[1]))

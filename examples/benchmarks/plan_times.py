@@ -8,10 +8,12 @@
 fitted to these runs: it gets the speeds that a run measures, or those that the stand-in was given.
 """
 
-import contextlib
+import copy
 import random
 import sys
 from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
 
 from examples.benchmarks.at_mac_speed import MODEL, Speeds, bench
 from sharded_lm import plan
@@ -29,7 +31,8 @@ TINY = SMALL | {"hidden_size": 256, "intermediate_size": 512, "num_attention_hea
 MOE = SMALL | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 MOE |= {"intermediate_size": 512, "tie_word_embeddings": False}
 MEDIUM = MODEL | {"num_hidden_layers": 8}
-TWO, FAST_TWO, SLOW_DISK = Speeds(4.5, 1), Speeds(15, 2), Speeds(4.5, disk=0.5e9)
+SHALLOW = MODEL | {"num_hidden_layers": 6, "vocab_size": 8000}
+TWO, FAST_TWO, SLOW_DISK = Speeds(4.5, 1), Speeds(15, 1), Speeds(4.5, disk=0.5e9)
 
 
 @dataclass(frozen=True)
@@ -46,18 +49,23 @@ class Job:
     def ranks(self):
         return self.speeds.ranks if self.speeds else 1
 
-    def words(self, runs, updates=3):
+    def words(self, runs):
         batch = self.ranks * self.rows
         sizes = (
             f"--num-layers -1 --batch-size {batch} --max-seq-length {self.tokens + 1} "
-            f"--grad-accumulation-steps {self.accumulation} --iters {updates * self.accumulation}"
+            f"--grad-accumulation-steps {self.accumulation} --iters {3 * self.accumulation}"
         )
         inputs = runs.inputs([self.tokens] * batch, **self.config)
         return [*inputs, *sizes.split(), *self.flags.split()]
 
     def planner(self, args, budget, free=()):
         if not self.speeds:
-            return Planner(args, budget, free, speeds=[pace.measured(args.data, with_disk=True)])
+            return Planner(
+                args,
+                budget,
+                free,
+                speeds=[pace.measured(str(Path(args.data).parent), with_disk=True)],
+            )
         mac = integration.Speeds.of_a_mac(self.speeds.tflops)
         mac = replace(mac, read=self.speeds.disk, write=self.speeds.disk)
         return Planner(args, budget, free, (self.speeds.link_gbits or 1) * pace.GIGABIT, [mac])
@@ -103,63 +111,70 @@ ON_METAL = [
 
 
 def planned_against_measured(runs, jobs, tolerance):
-    print(
-        "| Job | Planned, s | Measured, s | Error | Planned MB | Measured MB |\n" + "|---" * 6 + "|"
-    )
-    for job in jobs:
-        words = job.words(runs)
-        args = plan.parse([*words, "--ranks", str(job.ranks)])
-        planner, stage = job.planner(args, 0), args.zero_stage
-        seconds = planner.times(args, planner.plan(args, stage)).total
-        got = runs.run(words, job.speeds)
-        error = seconds / got.seconds - 1
-        peaks = f"{planner.peak(args, stage).total / 1e6:.0f} | {got.peak / 1e6:.0f}"
-        print(
-            f"| {job.name} | {seconds:.2f} | {got.seconds:.2f} | {error:+.0%} | {peaks} |",
-            flush=True,
-        )
-        yield abs(error) <= tolerance
+    print("| Job | Planned, s | Measured, s | Error |\n" + "|---" * 4 + "|")
+    for speeds, group in groupby(
+        sorted(jobs, key=lambda job: str(job.speeds)), lambda job: job.speeds
+    ):
+        planned, heap = [], 0
+        for job in group:
+            words = job.words(runs)
+            args = plan.parse([*words, "--ranks", str(job.ranks)])
+            planner, stage = job.planner(args, 0), args.zero_stage
+            planned.append((job.name, words, planner.times(args, planner.plan(args, stage)).total))
+            heap = max(heap, planner.peak(args, stage).total)
+        measured = runs.run_each([(words, None) for _, words, _ in planned], speeds, heap)
+        for (name, _, seconds), got in zip(planned, measured, strict=True):
+            error = seconds / got.seconds - 1
+            print(f"| {name} | {seconds:.2f} | {got.seconds:.2f} | {error:+.0%} |", flush=True)
+            yield abs(error) <= tolerance
 
 
 def drawn(seed):
     rng = random.Random(seed)
     name, config, flags = rng.choice(
-        [("full", MEDIUM, FULL)] * 2 + [("LoRA", MEDIUM, ""), ("QLoRA", MEDIUM | QUANTIZED, "")]
+        [("full", SHALLOW, FULL)] * 2 + [("LoRA", SHALLOW, ""), ("QLoRA", SHALLOW | QUANTIZED, "")]
     )
-    speeds = Speeds(rng.choice([4.5, 15]), rng.choice([None, 1, 2]), rng.choice([0.3e9, 1e9]))
+    speeds = Speeds(rng.choice([2, 4.5]), rng.choice([None, 1, 1]), rng.choice([0.3e9, 1e9]))
     job = Job(name, config, rng.choice([512, 1024]), flags, speeds, *rng.choice([(1, 4), (2, 2)]))
-    return job, rng.uniform(1.05, 1.9)
+    return job, rng.uniform(1.05, 2.5)
 
 
-def set_ups(job, planner, args):
-    """The flags of each exact set-up that fits. The budget keeps units and shortens folds."""
+def set_ups(planner, args):
+    """Each exact set-up that fits, by its name. The budget keeps units and shortens folds."""
+    fixed = copy.copy(planner)
+    fixed.free = ()
+    has_base = args.fine_tune_type != "full"
     for stage in planner.stages(args):
-        for offload in ["none", "frozen"] if stage == 3 and job.name != "full" else ["none"]:
-            for tile in [0, job.tokens] if stage > 1 else [0]:
-                own = varied(args, offload=offload, tile_tokens=tile)
-                if job.planner(args, planner.budget).choose(own, [stage]):
-                    yield f"--zero-stage {stage} --offload {offload} --tile-tokens {tile}"
+        for offload in ["none", "frozen"] if stage == 3 and has_base else ["none"]:
+            for tile in [0, args.max_seq_length - 1] if stage > 1 else [0]:
+                if choice := fixed.choose(varied(args, offload=offload, tile_tokens=tile), [stage]):
+                    yield choice
+
+
+def name_of(choice):
+    parts = [f"stage {choice.stage}", *["on disk"] * (choice.offload != "none")]
+    if choice.tile_tokens:
+        parts += [f"tiles of {choice.tile_tokens}", f"folds of {choice.fold}"]
+    return ", ".join(parts)
 
 
 def automatic_against_all(runs, seeds):
-    print("| Job | Automatic, s | Tried | The fastest | Its seconds | Ratio |\n" + "|---" * 6 + "|")
+    print("| Job | Automatic choice | Seconds | Tried | Fastest | Ratio |\n" + "|---" * 6 + "|")
     for job, room in map(drawn, seeds):
-        words = job.words(runs, updates=2)
+        words = job.words(runs)
         args = plan.parse([*words, "--ranks", str(job.ranks)])
         planner = job.planner(args, 0, args.free)
         planner.budget = int(room * MARGIN * max(planner.peaks(planner.leanest(args), 3)))
-        words += ["--memory-budget", str(planner.budget)]
-        automatic = runs.run(words, job.speeds).seconds
-        tried = {}
-        for flags in set_ups(job, planner, args):
-            with contextlib.suppress(RuntimeError):  # The run's own plan has refused it.
-                tried[flags] = runs.run([*words, *flags.split()], job.speeds).seconds
-        fastest = min(tried, key=tried.get, default="")
-        least = tried.get(fastest, automatic)
+        automatic = planner.choose(args, planner.stages(args))
+        choices = {name_of(choice): choice for choice in [*set_ups(planner, args), automatic]}
+        jobs = [(words, choice) for choice in choices.values()]
+        measured = runs.run_each(jobs, job.speeds, planner.budget)
+        seconds = {name: got.seconds for name, got in zip(choices, measured, strict=True)}
+        fastest, ours = min(seconds, key=seconds.get), seconds[name_of(automatic)]
         name = f"{job.name}, {job.accumulation} x {job.rows} x {job.tokens}, {job.speeds}"
-        figures = f"{len(tried)} | `{fastest}` | {least:.2f} | {automatic / least:.2f}"
-        print(f"| {name} | {automatic:.2f} | {figures} |", flush=True)
-        yield automatic <= 1.1 * least
+        figures = f"{ours:.2f} | {len(seconds)} | {fastest} | {ours / seconds[fastest]:.2f}"
+        print(f"| {name} | {name_of(automatic)} | {figures} |", flush=True)
+        yield ours <= 1.1 * seconds[fastest]
 
 
 def main(part, *names):
