@@ -5,8 +5,10 @@ whole peak. When an optimizer is wrapped in Python there is no batch, so the mar
 """
 
 import abc
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import add, sub
 from typing import Any
 
 import mlx.core as mx
@@ -63,7 +65,7 @@ class Forecast(abc.ABC):
         return 0
 
     def peaks_with_all_kept(self, set_up: SetUp) -> list[int] | None:
-        """If they are known to be lower than `peaks` and the units, since none is in flight."""
+        """If they are known. No unit is then in flight, but more work may be queued."""
         return None
 
 
@@ -107,10 +109,21 @@ def _least_peak(forecast: Forecast, set_up: SetUp, rank: int) -> int:
 
 def _filled(forecast: Forecast, set_up: SetUp, peaks: list[int], spares: list[float]) -> Fitted:
     plan = forecast.plan(set_up)
-    taken = keep_units(plan, [int(spare) for spare in spares])
-    peaks = [peak + more for peak, more in zip(peaks, taken)]
-    if any(taken) and not any(bucket.transient for bucket in plan.buckets):
-        peaks = forecast.peaks_with_all_kept(set_up) or peaks
+    taken = keep_units(plan, spares)
+    all_kept = forecast.peaks_with_all_kept(set_up) if any(taken) else None
+    if all_kept is None:
+        return Fitted(set_up, plan, list(map(add, peaks, taken)))
+    if not any(bucket.transient for bucket in plan.buckets) and all(
+        kept - peak <= spare for kept, peak, spare in zip(all_kept, peaks, spares)
+    ):
+        return Fitted(set_up, plan, all_kept)
+    # The host waits for no kept unit, and so may queue more work ahead than it does with none.
+    weights = keep_units(forecast.plan(set_up), [math.inf] * len(peaks))
+    queued = [max(0, kept - size - peak) for kept, size, peak in zip(all_kept, weights, peaks)]
+    plan = forecast.plan(set_up)
+    taken = keep_units(plan, list(map(sub, spares, queued)))
+    if any(taken):
+        peaks = [sum(parts) for parts in zip(peaks, taken, queued)]
     return Fitted(set_up, plan, peaks)
 
 

@@ -265,7 +265,7 @@ def machine_memory() -> int:
     return int(limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
-def keep_units(plan: Plan, spares: Sequence[int]) -> list[int]:
+def keep_units(plan: Plan, spares: Sequence[float]) -> list[int]:
     """Keep gathered what fits in every rank's spare bytes, and return what this takes of them."""
     taken, visits = [0] * len(spares), _visits(plan)
     # First the buckets that save the most gathers: a trained one is still gathered each update.

@@ -144,6 +144,8 @@ class Estimate:
             b: [mx.zeros(piece.shard_size(0), b.master_dtype) for piece in b.layout.pieces]
             for b in sharding.plan.trainable
         }
+        gradients |= sharding.parts.update.proxied_shards(mx.ones(len(sharding.plan.placeholders)))
+        sharding.parts.store.discard_gradients()
         sharding.parts.moments.step(gradients, mx.array(True), compiling=False)
         return results
 

@@ -86,7 +86,7 @@ class Update:
             bucket: [(shard * scale).astype(bucket.master_dtype) for shard in shards[bucket]]
             for bucket in self._resident
         }
-        true |= self._proxied_shards(factors * scale)
+        true |= self.proxied_shards(factors * scale)
         self.discard()
         self.sync.version += 1
         renew_placeholders(self.plan.placeholders, self.code.state["passes"])
@@ -215,7 +215,8 @@ class Update:
         counted = mx.where(mx.all(reports.counted == 1), 1.0, reports.counted.mean())
         return factors, mx.sqrt(resident + mx.square(factors * norms).sum()), counted
 
-    def _proxied_shards(self, factors: mx.array) -> dict[Bucket, Shards]:
+    def proxied_shards(self, factors: mx.array) -> dict[Bucket, Shards]:
+        """The stored shards of the gradients, each parameter's times its factor."""
         if not self.plan.placeholders:
             return {}
         each: dict[Tensor, mx.array] = dict(zip(self.plan.placeholders, unstack(factors)))

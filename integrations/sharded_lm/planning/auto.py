@@ -105,7 +105,8 @@ def _measure(
     args: SimpleNamespace, free: list[str], cluster: Cluster
 ) -> tuple[list[dict[str, Any]], float]:
     """All ranks: each one's speeds, and the link's bytes a second."""
-    own = pace.measured(args.offload_dir, with_disk="offload" in free or args.offload != "none")
+    with_disk = "offload" in free or args.offload != "none"
+    own = pace.measured(args.offload_dir, with_disk, args.memory_budget)
     speeds = cluster.share(_PLANNING, asdict(own or pace.USUAL_MAC))
     if cluster.size == 1:
         return speeds, math.inf

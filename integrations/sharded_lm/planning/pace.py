@@ -60,10 +60,10 @@ def _bytes_a_second(value: Value) -> float:
 
 
 @functools.cache
-def measured(offload_dir: str | None, with_disk: bool) -> Speeds | None:
+def measured(offload_dir: str | None, with_disk: bool, budget: int | None = None) -> Speeds | None:
     """In a child process, so that it adds nothing to this one's peak. None if that fails."""
     # Without -P the child would import the user's own files, such as a tokenize.py, from here.
-    command = [sys.executable, "-P", "-m", __name__, json.dumps([offload_dir, with_disk])]
+    command = [sys.executable, "-P", "-m", __name__, json.dumps([offload_dir, with_disk, budget])]
     try:
         output = subprocess.check_output(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_LONGEST_SECONDS
@@ -73,8 +73,8 @@ def measured(offload_dir: str | None, with_disk: bool) -> Speeds | None:
     return Speeds(**json.loads(output.splitlines()[-1]))
 
 
-def _measure(offload_dir: str | None, with_disk: bool) -> Speeds:
-    mx.set_memory_limit(_MOST_BYTES)
+def _measure(offload_dir: str | None, with_disk: bool, budget: int | None) -> Speeds:
+    mx.set_memory_limit(min(_MOST_BYTES, budget // 4) if budget else _MOST_BYTES)
     speeds = measure_speeds()
     if with_disk:
         with contextlib.suppress(OSError):  # A run that needs this folder says what is wrong.
