@@ -75,6 +75,8 @@ class Blocks:
             if skip and len(seen) == 1 and seen[0] and id(block) not in shared:
                 kind = (type(block), seen[0], trainable[id(block)], _structure(block))
                 kinds.setdefault(kind, []).append(block)
+        # The tiles of one row fill any queue.
+        slow |= 0 < (plan.tile_tokens or 0) < tokens.shape[1]
         skipped: set[int] = set()
         for alike in kinds.values():
             own = [bucket for bucket, found in owners.items() if id(alike[0]) in found]

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 import pytest
+from mlx_lm.tuner import trainer
 
 import sharded_lm
 from sharded_lm.training import plot
@@ -34,15 +35,22 @@ def rows(ranks):
     return [(rng.integers(1, VOCAB_SIZE, n).tolist(), n // 3) for n in lengths]
 
 
+def without_validation(train, model, optimizer, rows, _, args, **keywords):
+    """There some models run Metal source of their own, which the stand-in cannot."""
+    train(model, optimizer, rows, None, args, **keywords)
+
+
 def assert_equals_stock(name, kind, ranks, folder):
     """On one rank the state is on disk, so that there is something to gain by folding."""
 
     def run(stage):
         args = {"batch_size": 2 * ranks, "iters": 2, "grad_accumulation_steps": 2}
         args |= {"data": rows(ranks), "max_seq_length": 40, "steps_per_save": 9}
+        args["train"] = partial(without_validation, trainer.train)
         if stage:
             keywords = {"tile_tokens": 24, "offload": "all" if ranks == 1 else "none"}
-            args |= {"train": partial(sharded_lm.train, keep_checkpoints=0), "keywords": keywords}
+            ours = partial(without_validation, sharded_lm.train, keep_checkpoints=0)
+            args |= {"train": ours, "keywords": keywords}
         return trainer_run(tuned(name, kind), optim.SGD(0.1), stage, folder / f"{stage}", **args)
 
     mx.disable_compile()  # Compiling would take most of the time, and a fold is never compiled.

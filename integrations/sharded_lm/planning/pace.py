@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -27,7 +28,7 @@ _BITS = {"k": 1e3, "m": 1e6, "g": 1e9}
 _BLOCKS_OF_DISK = 8
 _LONGEST_SECONDS = 60
 # A GPU would otherwise queue and cache over a gigabyte of our kernels' results.
-_MOST_BYTES = 2**27
+_MOST_BYTES = 2**30
 
 
 def link_rate(value: Value) -> float:
@@ -64,9 +65,15 @@ def measured(offload_dir: str | None, with_disk: bool, budget: int | None = None
     """In a child process, so that it adds nothing to this one's peak. None if that fails."""
     # Without -P the child would import the user's own files, such as a tokenize.py, from here.
     command = [sys.executable, "-P", "-m", __name__, json.dumps([offload_dir, with_disk, budget])]
+    # The limit on memory does not hold within one command buffer.
+    short = {"MLX_MAX_MB_PER_BUFFER": "4"} if budget and budget < _MOST_BYTES else {}
     try:
         output = subprocess.check_output(
-            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_LONGEST_SECONDS
+            command,
+            env=os.environ | short,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_LONGEST_SECONDS,
         )
     except subprocess.SubprocessError:
         return None

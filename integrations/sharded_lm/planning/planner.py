@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -133,7 +133,10 @@ class Planner(Traces):
             return best
         stages = [stage for stage in stages if stage > 1]
         for tile in self._tiles(args) if stages else ():
-            tiled = self._in_folds(varied(args, tile_tokens=tile), stages)
+            own = varied(args, tile_tokens=tile)
+            if not (best or self._may_fit(own, stages)):
+                continue
+            tiled = self._in_folds(own, stages)
             if tiled and (not best or tiled.seconds < _WORTH_IT * best.seconds):
                 best = tiled
             if tiled and (tiled.fold == args.grad_accumulation_steps or _hardly_waits(tiled)):
@@ -179,9 +182,22 @@ class Planner(Traces):
         same = args.grad_checkpoint and args.grad_accumulation_steps == 1
         return [size for size in sizes if size < rows * row or not same]
 
+    def _may_fit(self, args: SimpleNamespace, stages: Sequence[int]) -> bool:
+        """One trace, where finding that no set-up fits would take several."""
+        if self.may_share(args) or 3 not in stages:
+            return True
+        return min(self.spares(args, self.peaks(varied(self.on_disk(args), fold=1), 3))) >= 0
+
     def _in_folds(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         """With the longest folds that fit."""
-        for fold in _folds(args.grad_accumulation_steps) if args.tile_tokens else [1]:
+        folds = _folds(args.grad_accumulation_steps) if args.tile_tokens else [1]
+        # Where we have had to cut rows, memory is too short for more than one micro-batch.
+        if (
+            "tile_tokens" in self.free
+            and (args.tile_tokens or 0) < self.batch(args)[0].shape[1] - 1
+        ):
+            folds = [1]
+        for fold in folds:
             if choice := self._least_moving(varied(args, fold=fold), stages):
                 return choice
         return None
@@ -242,10 +258,10 @@ def _hardly_waits(choice: Choice) -> bool:
     return choice.times.compute + choice.times.host >= _WORTH_IT * choice.seconds
 
 
-def _folds(accumulation: int) -> Iterator[int]:
+def _folds(accumulation: int) -> list[int]:
     """Largest first: for each number of passes, the smallest fold that makes so few."""
     sizes = (math.ceil(accumulation / passes) for passes in range(1, accumulation + 1))
-    yield from dict.fromkeys(sizes)
+    return list(dict.fromkeys(sizes))
 
 
 class _Traced(Forecast):

@@ -13,8 +13,8 @@ from ...compat.scheduling import depends, paced
 from ...compat.transforms import Arrays, with_vjp
 
 # A GPU queues only so much work. With this many elements in its input a tile is most of that, so a
-# pause before it would save about 1% of the peak.
-_LARGE_TILE = 2**20
+# pause before it would save little memory.
+_LARGE_TILE = 3_000_000
 
 
 @dataclass(frozen=True)
@@ -140,24 +140,23 @@ class _Backward:
 
     def _tile(self, task: Task, inputs: Arrays, cotangents: Arrays) -> dict[int, mx.array]:
         inputs, weights = _after(self._link, inputs, self._weights)
+        count = len(inputs)
         live = [index for index, array in enumerate(inputs) if is_float(array)]
+        wanted = {*live, *(count + index for index in self._trained)}
 
         def function(*primals: mx.array) -> list[mx.array]:
-            # MLX would otherwise search all that leads to these for the primals.
-            given, held = (list(map(mx.stop_gradient, arrays)) for arrays in (inputs, weights))
-            for index, primal in zip(live, primals):
-                given[index] = primal
-            for index, primal in zip(self._trained, primals[len(live) :]):
-                held[index] = primal
-            return [output for output in task.function(given, held) if is_float(output)]
+            arrays = [a if i in wanted else mx.stop_gradient(a) for i, a in enumerate(primals)]
+            return [out for out in task.function(arrays[:count], arrays[count:]) if is_float(out)]
 
-        primals = [*(inputs[i] for i in live), *(weights[i] for i in self._trained)]
-        _, gradients = mx.vjp(function, primals, list(cotangents))
-        for index, gradient in zip(self._trained, gradients[len(live) :]):
+        # Every array goes in as a primal. MLX would search all that leads to any other, for each
+        # tile, and tracing would take time that grows with the square of their number.
+        _, gradients = mx.vjp(function, [*inputs, *weights], list(cotangents))
+        for index in self._trained:
+            gradient = gradients[count + index]
             if index in self.totals:
                 gradient = self.totals[index].astype(mx.float32) + gradient
             self.totals[index] = gradient
-        return dict(zip(live, gradients))
+        return {index: gradients[index] for index in live}
 
 
 def _after(link: mx.array, inputs: Arrays, weights: Arrays) -> tuple[Arrays, Arrays]:
