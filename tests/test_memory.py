@@ -88,7 +88,9 @@ def growth_with_depth(stage, kind):
     # One step's peak varies by a block with how far MLX queues ahead, so take the worst of several.
     # LoRA keeps more activations, which must stay small beside a block, even in Metal's pages.
     width = 384 if kind == "lora" else WIDTH
-    runs = (rehearsed(4, stage, kind, layers, steps=6, width=width) for layers in (4, 16))
+    # Fewer than eight of these blocks would not fill Metal's queue.
+    depths = (4, 16) if mx.default_device() == mx.cpu else (8, 20)
+    runs = (rehearsed(4, stage, kind, layers, steps=6, width=width) for layers in depths)
     (low, low_peak, _), (high, high_peak, _) = runs
     gradient_shards = 12 / 4 if kind == "all" else 0
     return ((high_peak - high) - (low_peak - low)) / (

@@ -124,7 +124,7 @@ def lines(rows):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(16), pytest.param(range(16, 200), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(6), pytest.param(range(6, 200), marks=pytest.mark.slow)], ids=str
 )
 def test_random_configs_and_data(seeds, model, tmp_path, monkeypatch):
     trained = 0

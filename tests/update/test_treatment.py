@@ -70,7 +70,7 @@ def random_loops(seeds):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(15), pytest.param(range(15, 400), marks=pytest.mark.slow)], ids=str
 )
 def test_random_loops_on_real_ranks_are_right_or_refused(seeds, tmp_path):
     first, second = cluster.launch(2, random_loops, tmp_path, list(seeds), deadline=550)

@@ -14,7 +14,7 @@ from sharded_lm.head import chunks
 from sharded_optim.testing import run_ranks
 from tests.lm.head.test_loss import HEADS, INSEPARABLE, skip_blocks
 from tests.support import cluster, models
-from tests.support.marks import ON_STANDIN
+from tests.support.marks import ON_STANDIN, slow
 from tests.support.parity import assert_same_run, loop_run
 from tests.support.skipping import SKIPPING, assume_proofs
 
@@ -55,7 +55,9 @@ def trained(make, stage, loss, **keywords):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["tied", "quantized", "LoRA and tied", "DoRA", "soft-capped"])
+@pytest.mark.parametrize(
+    "name", ["tied", "quantized", slow("LoRA and tied"), slow("DoRA"), slow("soft-capped")]
+)
 def test_logprobs_train_as_the_plain_ones_do(name):
     def on_rank(_):
         want = trained(HEADS[name], 0, preference(plain_logprobs))
