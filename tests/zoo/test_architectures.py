@@ -30,6 +30,9 @@ KINDS = {
 }
 EAGER_ONLY = {"dbrx"}
 TRAINABLE = [name for name in CONFIGS if name not in UNTRAINABLE or name in EAGER_ONLY]
+if mx.default_device() == mx.gpu:
+    # mlx-lm itself cannot train it there. A test below confirms that.
+    TRAINABLE.remove("rwkv7")
 
 
 def batch(step, rank):
@@ -113,6 +116,13 @@ def test_architecture_left_out_fails_with_the_plain_optimizer(name, record_prope
         loop_run(tuned(name, "all"), optim.SGD(0.1), 0, steps=1, loss=loss, batch=batch)
     result = f"not tested, as mlx-lm itself cannot train it on a CPU: {UNTRAINABLE[name]}"
     record_property("compatibility", ["Architectures", name, result])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(mx.default_device() != mx.gpu, reason="On a CPU it trains")
+def test_rwkv7_fails_on_metal_with_the_plain_optimizer():
+    with pytest.raises(ValueError, match="Not implemented for CustomKernel"):
+        loop_run(tuned("rwkv7", "all"), optim.SGD(0.1), 0, steps=1, loss=loss, batch=batch)
 
 
 @pytest.mark.slow
