@@ -58,23 +58,25 @@ class Blueprint:
 
     def build(self, arrays: Sequence[mx.array], dress: Callable[[type], type] | None = None) -> Any:
         """A copy, with plain modules, or with those of the classes that `dress` gives."""
+        return self._built(self._root, arrays, dress)
 
-        def built(node: Any) -> Any:
-            if isinstance(node, _Array):
-                return copy.copy(arrays[node.index])  # The call may change it in place.
-            if isinstance(node, _Module):
-                kind: Any = dress(node.kind) if dress and node is not self._root else node.kind
-                module = kind.__new__(kind)
-                vars(module).update(built(node.attributes))
-                dict.update(module, built(node.entries))
-                return module
-            if type(node) is dict:
-                return {key: built(item) for key, item in node.items()}
-            if type(node) in (list, tuple):
-                return type(node)(map(built, node))
-            return snapshot(node)
-
-        return built(self._root)
+    def _built(
+        self, node: Any, arrays: Sequence[mx.array], dress: Callable[[type], type] | None
+    ) -> Any:
+        # A closure that called itself would be a cycle, and hold `arrays` until a collection.
+        if isinstance(node, _Array):
+            return copy.copy(arrays[node.index])  # The call may change it in place.
+        if isinstance(node, _Module):
+            kind: Any = dress(node.kind) if dress and node is not self._root else node.kind
+            module = kind.__new__(kind)
+            vars(module).update(self._built(node.attributes, arrays, dress))
+            dict.update(module, self._built(node.entries, arrays, dress))
+            return module
+        if type(node) is dict:
+            return {key: self._built(item, arrays, dress) for key, item in node.items()}
+        if type(node) in (list, tuple):
+            return type(node)(self._built(item, arrays, dress) for item in node)
+        return snapshot(node)
 
     def _take(self, value: Any, hole: Hole) -> Any:
         self.signature.append(hole.key)

@@ -1,0 +1,66 @@
+"""A step frees its weights by itself. Python's collector may not run for a long while."""
+
+import gc
+
+import mlx.core as mx
+import mlx.optimizers as optim
+import pytest
+
+import sharded_lm
+from sharded_lm.training.run import Run
+from sharded_optim.gather.tiles.blueprint import Blueprint
+from tests.support import models
+from tests.support.parity import trainer_run
+
+WIDTH = 64
+A_MATRIX = 4 * WIDTH * WIDTH
+
+
+def most_bytes_left_to_the_collector(kind, keywords, monkeypatch, folder):
+    """By any step of an uncompiled run, where Python holds real arrays."""
+    left, after_step = [], Run._after_step
+
+    def collecting(run, step):
+        mx.synchronize()
+        before = mx.get_active_memory()
+        gc.collect(1)  # All that the step made is young, since the collector is off.
+        left.append(before - mx.get_active_memory())
+        return after_step(run, step)
+
+    monkeypatch.setattr(Run, "_after_step", collecting)
+    model = models.tuned(models.llama(2, WIDTH), kind)
+    args = {"iters": 4, "grad_accumulation_steps": 2, "batch_size": 2, "steps_per_save": 9}
+    args |= {"train": sharded_lm.train, "keywords": keywords}
+    mx.disable_compile()
+    gc.collect()
+    gc.disable()
+    try:
+        trainer_run(model, optim.SGD(0.1), 3, folder, **args)
+    finally:
+        gc.enable()
+    return max(left)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords"),
+    [
+        ("all", {}),
+        ("all", {"offload": "all", "lean_state": True}),
+        ("all", {"offload": "all", "tile_tokens": 16}),
+        ("dora", {"offload": "frozen"}),
+        ("qlora", {"offload": "frozen", "tile_tokens": 64}),
+    ],
+)
+def test_no_weight_waits_for_the_collector(kind, keywords, monkeypatch, tmp_path):
+    assert most_bytes_left_to_the_collector(kind, keywords, monkeypatch, tmp_path) < A_MATRIX
+
+
+def test_the_check_notices_a_cycle(monkeypatch, tmp_path):
+    def in_a_cycle(blueprint, arrays, dress=None, build=Blueprint.build):
+        cycle = [arrays]
+        cycle.append(cycle)
+        return build(blueprint, arrays, dress)
+
+    monkeypatch.setattr(Blueprint, "build", in_a_cycle)
+    keywords = {"offload": "frozen", "tile_tokens": 64}
+    assert most_bytes_left_to_the_collector("lora", keywords, monkeypatch, tmp_path) > A_MATRIX
