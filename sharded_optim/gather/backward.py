@@ -9,6 +9,7 @@ import mlx.core as mx
 from ..compat.arrays import is_float
 from ..compat.fanout import all_after, unstack
 from ..compat.history import mark_source
+from ..compat.scheduling import paced
 from ..compat.transforms import Arrays
 from ..layout.pieces import Layout, Tensor
 from ..layout.units import flatten
@@ -73,6 +74,7 @@ class BackwardPass:
         self.due: list[mx.array] = []
         # What the latest call of a model has returned, if another call is to wait for it.
         self._returned: list[mx.array] = []
+        self._call_is_new = False
         self._expected: Counter[Bucket] = Counter()
         self._held: dict[Bucket, dict[Tensor, mx.array]] = {}
         self._shards: dict[Bucket, list[mx.array]] = {}
@@ -83,9 +85,17 @@ class BackwardPass:
         self._fingerprint = mx.array(0.0)
         self._regathers = any(bucket.transient for bucket in store.plan.buckets)
 
-    def expect(self, buckets: Sequence[Bucket]) -> None:
-        """Note a use of the buckets in forward."""
+    def expect(self, buckets: Sequence[Bucket]) -> bool:
+        """Note a use of the buckets in forward. Returns whether it begins a call over again."""
+        again = self._call_is_new and any(self._expected[bucket] for bucket in buckets)
+        self._call_is_new = False
         self._expected.update(buckets)
+        return again
+
+    def catch_up(self) -> None:
+        """Between two calls' backward: free one's last gradients before the other's head comes."""
+        self._send_all()
+        self._compute_soon([paced(self.comm.turn)])
 
     def call_returned(self, result: object, unit_bytes: int) -> None:
         """A model's last unit is released only once this result is computed.
@@ -98,6 +108,7 @@ class BackwardPass:
         self._returned = arrays if is_smaller else []
 
     def call_begins(self) -> None:
+        self._call_is_new = True
         returned, self._returned = self._returned, []
         if returned:
             self.comm.chain.follow(returned)
@@ -158,8 +169,7 @@ class BackwardPass:
             )
         while self._held:
             self._pack(*self._held.popitem())
-        while self._waiting or self._sent:
-            self.hand_over([])
+        self._send_all()
         if self.comm.overlaps or self.store.storage.watches_steps:
             self.comm.chain.follow(resident)
         if self.comm.overlaps and not uses:
@@ -183,6 +193,10 @@ class BackwardPass:
         self.sync.attention.read(gradients)
         self.sync.announce(STEP)
         return gradients
+
+    def _send_all(self) -> None:
+        while self._waiting or self._sent:
+            self.hand_over([])
 
     def _compute_soon(self, arrays: list[mx.array]) -> None:
         if self.comm.overlaps:

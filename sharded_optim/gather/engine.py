@@ -120,7 +120,8 @@ class Engine(StepListener):
             # In a fold the unit stays open for the other micro-batches, until another opens.
             if (unit := self.modules.unit_of(module)) is not None and not self.fold.active:
                 self.units.close_unless_in_call(unit)
-        if outermost and (joined := self._pass_joined()):
+        # Of a block that `mx.checkpoint` runs again, the result is not needed.
+        if outermost and (joined := self._pass_joined()) and not in_backward():
             joined.call_returned(out, self.units.bytes_released)
         if outermost and self.backward is None:
             self._release()
@@ -203,7 +204,7 @@ class Engine(StepListener):
     def _enter(self, arrays: Arrays) -> None:
         self._join()
         self.settle()
-        if joined := self._pass_joined():
+        if (joined := self._pass_joined()) and not in_backward():
             joined.call_begins()
         if not self.sync.compiling and tracing() and from_compile(arrays):
             raise RuntimeError(

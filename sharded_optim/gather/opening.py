@@ -125,7 +125,7 @@ class OpenUnits:
         params = [param for bucket in buckets for param in bucket.params]
         if not params:
             return through
-        backward.expect(buckets)
+        begins_again = backward.expect(buckets)
         # The graph keeps `vjp`, which must not keep the weights through `opened`.
         used, number = opened.used, opened.number
 
@@ -135,6 +135,8 @@ class OpenUnits:
                 backward.outside = True
             self._regathered.pop(number, None)
             backward.add(buckets, {p: c for p, c in zip(params, cotangents) if p in used})
+            if begins_again:
+                backward.catch_up()
             uses = [mx.full(t.shape, float(p in used)) for p, t in zip(params, primals)]
             passed = cotangents[len(params) :]
             if passed:

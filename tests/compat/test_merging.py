@@ -9,7 +9,8 @@ from mlx_lm.tuner.trainer import grad_checkpoint
 
 from sharded_optim.compat.history import History
 from sharded_optim.compat.merging import unmerged
-from sharded_optim.gather import engine, replay
+from sharded_optim.gather import replay
+from sharded_optim.gather.opening import OpenUnits
 from tests.support import models
 from tests.support.parity import assert_same_weights, whole_weights, wrap
 
@@ -34,7 +35,7 @@ def test_mlx_loses_one_of_three_equal_operations_unless_they_are_kept_apart():
 
 def checkpointed_dora(stage, **keywords):
     """A compiled step's loss and state, unevaluated, and a function that gives its weights."""
-    model = models.tuned(models.llama(1, tied=False), "dora")
+    model = models.tuned(models.llama(2, tied=False), "dora")
     mx.eval(model.state)
     optimizer = wrap(optim.SGD(0.1), model, stage, **keywords)
     value_and_grad = nn.value_and_grad(model, lambda tokens: model(tokens).square().mean())
@@ -52,7 +53,7 @@ def checkpointed_dora(stage, **keywords):
 
 @pytest.fixture
 def start():
-    model = models.tuned(models.llama(1, tied=False), "dora")
+    model = models.tuned(models.llama(2, tied=False), "dora")
     grad_checkpoint(model.layers[0])  # It patches the class.
     return models.weights_of(model)
 
@@ -75,7 +76,8 @@ def test_a_block_that_is_run_again_has_no_more_products_than_stocks(start):
 
 
 def test_a_replay_in_a_rerun_compiles_only_if_it_is_kept_apart(start, monkeypatch):
-    monkeypatch.setattr(engine, "in_backward", lambda: False)  # So every layer is replayed.
+    # So every layer is replayed.
+    monkeypatch.setattr(OpenUnits, "being_rerun", property(lambda _: None, lambda *_: None), False)
     checkpointed_dora(3)
     if mx.default_device() == mx.cpu:  # A GPU's graph of this model does not meet the fault.
         monkeypatch.setattr(replay, "unmerged", list)
