@@ -49,17 +49,27 @@ def dpo_loss(chosen: mx.array, rejected: mx.array, start: int) -> mx.array:
 
 lines = Path(__file__).with_name("data").joinpath("train.jsonl").read_text().splitlines()
 rows = [json.loads(line)["text"].split("\nA:") for line in lines]
+pairs = []
 for step in range(args.steps):
-    question, good = rows[(step * world.size() + world.rank()) % len(rows)]
-    bad = next(answer for _, answer in rows if answer != good)
+    number = step * world.size() + world.rank()
+    question, good = rows[number % len(rows)]
+    others = [answer for _, answer in rows if answer != good]
+    bad = others[-1 - number % len(others)]
     prompt = tokenizer.encode(f"{question}\nA:")
     answers = (tokenizer.encode(answer, add_special_tokens=False) for answer in (good, bad))
     chosen, rejected = (mx.array([prompt + answer]) for answer in answers)
-    loss, gradients = nn.value_and_grad(model, dpo_loss)(chosen, rejected, len(prompt))
+    pairs.append((chosen, rejected, len(prompt)))
+
+for step, pair in enumerate(pairs):
+    loss, gradients = nn.value_and_grad(model, dpo_loss)(*pair)
     optimizer.update(model, gradients)
     mx.eval(loss, model.state, optimizer.state)
     if world.rank() == 0:
         print(f"step {step + 1}: loss {loss.item():.4f}", flush=True)
+
+afterwards = sum(dpo_loss(*pair).item() for pair in pairs) / len(pairs)
+if world.rank() == 0:
+    print(f"on those pairs again: loss {afterwards:.4f}")
 
 optimizer.save_trainable_weights(args.output / "adapters.safetensors")
 if world.rank() == 0:

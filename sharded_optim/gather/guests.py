@@ -51,7 +51,9 @@ class Guest(Engine):
         self._own_sync = sync
 
     def _join(self) -> None:
-        host = next(filter(_is_building_a_step, _hosts()), None)
+        # A model whose step was cut short by an exception still seems to be building it.
+        building = filter(_is_building_a_step, _hosts())
+        host = max(building, key=lambda h: (h.calls.under_way, h.passes.recency), default=None)
         self.passes.sync = host.sync if host else self._own_sync
         self.store.comm.chain = self.sync.chain
         if self.store.storage.watches_steps:

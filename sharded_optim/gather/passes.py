@@ -1,5 +1,6 @@
 """The beginning and the end of a gradient pass."""
 
+import itertools
 from collections.abc import Callable, Mapping
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ _UNSCALED = (
     "The loss calls parts of this float16 model but never the model itself, so it cannot be "
     "scaled, and small gradients will underflow. Call the model, or use bfloat16."
 )
+_events = itertools.count(1)
 
 
 class Passes:
@@ -32,6 +34,8 @@ class Passes:
         # A guest changes this, to join the steps of the model that is being trained.
         self.sync = sync
         self.backward: BackwardPass | None = None
+        # Higher for the model whose pass or trace began later.
+        self.recency = 0
         # The placeholders that the loop was last shown, and those to put back after the pass.
         self._shown: Mapping[Param, mx.array] = {}
         self._to_put_back: Mapping[Param, mx.array] = {}
@@ -46,7 +50,7 @@ class Passes:
 
         `before` is what the model held until `mx.grad` changed it.
         """
-        plan = self._store.plan
+        plan, self.recency = self._store.plan, next(_events)
         self._store.storage.check_step(self.sync.compiling)
         self.backward = backward = BackwardPass(self._store, self._code, self.sync)
         resident = [param for b in plan.trainable if not b.proxied for param in b.params]
@@ -73,3 +77,4 @@ class Passes:
     def forget_placeholders(self) -> None:
         """`mx.compile` has put its own arrays in the model, so no earlier one may go back."""
         self._shown, self._to_put_back = {}, {}
+        self.recency = next(_events)

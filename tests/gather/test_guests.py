@@ -95,6 +95,35 @@ def test_a_teacher_holds_little_between_compiled_steps(offload, least, most, tmp
     assert least < (mx.get_active_memory() - before) / size < most
 
 
+@pytest.mark.usefixtures("short_rows")
+def test_a_teacher_joins_the_live_student_and_not_one_whose_trace_failed():
+    tokens = mx.array([[1, 2, 3]])
+
+    def step(student, optimizer, fails):
+        def loss():
+            difference = student(tokens) - teacher(tokens)
+            if fails:
+                raise LookupError
+            return mx.square(difference).mean()
+
+        def update():
+            optimizer.update(student, nn.value_and_grad(student, loss)()[1])
+
+        state = [student.state, optimizer.state]
+        mx.compile(update, state, state)()
+        mx.eval(state)
+
+    with rehearse(2):
+        teacher = shard(models.llama(layers=1))
+        students = [models.llama(layers=1) for _ in range(4)]
+        optimizers = [ShardedOptimizer(optim.SGD(0.1), student) for student in students]
+        for student, optimizer in zip(students[:-1], optimizers):
+            with pytest.raises(LookupError):
+                step(student, optimizer, fails=True)
+        step(students[-1], optimizers[-1], fails=False)
+    assert optimizers[-1].grad_norm.item() > 0
+
+
 def test_options_for_training_are_refused():
     with pytest.raises(TypeError, match="'lean_state', and takes only offload"):
         shard(models.Net(), lean_state=True)
