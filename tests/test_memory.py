@@ -3,7 +3,6 @@
 import gc
 import itertools
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import mlx.core as mx
@@ -226,36 +225,36 @@ def test_a_dropped_optimizer_and_model_leave_nothing_behind():
     assert active() - before < 1000
 
 
-def peaks_between_reports(kind):
+@pytest.mark.filterwarnings("ignore:This is a rehearsal")
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_the_command_peaks_in_a_step_and_not_in_loading_or_saving(kind, tmp_path, monkeypatch):
     peaks = []
 
     def note(*_):
         peaks.append(mx.get_peak_memory() - before)
         mx.reset_peak_memory()
 
+    monkeypatch.setattr(Reports, "on_train_loss_report", note)
     model = write_model(
-        Path("model"), hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_hidden_layers=10
+        tmp_path / "model", hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_hidden_layers=10
     )
     flags = (
-        f"--train --fine-tune-type {kind} --num-layers -1 --batch-size 4 --iters 4 --val-batches 1"
+        f"--train --fine-tune-type {kind} --num-layers -1 --batch-size 4 --iters 3 --val-batches 1"
     )
-    flags += " --steps-per-report 1 --save-every 3 --zero-stage 3"
+    flags += " --steps-per-report 1 --save-every 2 --zero-stage 3"
     before = active()
     mx.reset_peak_memory()
-    with rehearse(4), mock.patch.object(Reports, "on_train_loss_report", note):
-        lora.run([*flags.split(), f"--model={model}", f"--data={DATA}", "--adapter-path=out"])
+    with rehearse(4):
+        lora.run(
+            [*flags.split(), f"--model={model}", f"--data={DATA}", f"--adapter-path={tmp_path}"]
+        )
     note()
-    return peaks
-
-
-@pytest.mark.parametrize("kind", ["full", "lora"])
-def test_the_command_peaks_in_a_step_and_not_in_loading_or_saving(kind, tmp_path):
-    # A GPU that kept up with the host, now and then, would give some steps a lower peak.
-    slow_gpu = {"MLX_STANDIN_DELAY": "0.02"}
-    (peaks,) = cluster.launch(1, peaks_between_reports, tmp_path, kind, env=slow_gpu)
-    a_step = max(peaks[1:3])  # Only these stretches hold nothing else.
-    print(f"the whole command over a step: {max(peaks) / a_step:.3f}")
-    assert max(peaks) <= 1.05 * a_step
+    # Only the second stretch holds nothing but a step.
+    print(f"the whole command over a step: {max(peaks) / peaks[1]:.3f}")
+    # A command buffer signals before it frees what it holds. So on Metal a block's float32 weights
+    # and gradients may or may not still be there at a step's peak.
+    late = 2 * 4 * BLOCK if mx.default_device() == mx.gpu else 0
+    assert max(peaks) <= 1.05 * peaks[1] + late
 
 
 def test_a_checkpoint_loads_a_piece_at_a_time(tmp_path, monkeypatch):
