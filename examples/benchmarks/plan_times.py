@@ -5,13 +5,14 @@
     scripts/standin python -m examples.benchmarks.plan_times choice [seed ...]
 
 `cpu` computes for real. The others run at a Mac's speeds. All need root. Nothing in the planner is
-fitted to these runs: it gets the speeds that a run measures, or those that the stand-in was given.
+fitted to these runs: it gets the speeds that a run measures, and those that the stand-in was given.
 """
 
 import copy
 import random
 import sys
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -33,6 +34,13 @@ MOE |= {"intermediate_size": 512, "tie_word_embeddings": False}
 MEDIUM = MODEL | {"num_hidden_layers": 8}
 SHALLOW = MODEL | {"num_hidden_layers": 6, "vocab_size": 8000}
 TWO, FAST_TWO, SLOW_DISK = Speeds(4.5, 1), Speeds(15, 1), Speeds(4.5, disk=0.5e9)
+
+
+@cache
+def this_host():
+    """The stand-in has a Mac's GPU, but this machine's processor feeds it."""
+    speeds = integration.measure_speeds()
+    return {"build": speeds.build, "queue": speeds.queue, "pause": speeds.pause}
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,7 @@ class Job:
                 speeds=[pace.measured(str(Path(args.data).parent), with_disk=True)],
             )
         mac = integration.Speeds.of_a_mac(self.speeds.tflops)
-        mac = replace(mac, read=self.speeds.disk, write=self.speeds.disk)
+        mac = replace(mac, read=self.speeds.disk, write=self.speeds.disk, **this_host())
         return Planner(args, budget, free, (self.speeds.link_gbits or 1) * pace.GIGABIT, [mac])
 
 

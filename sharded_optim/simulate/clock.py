@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..compat.scheduling import command_buffer_limits
 from ..plan import memory
 from ..plan.buckets import Plan
 from .speeds import Speeds
@@ -48,10 +49,12 @@ def update_times(
     link = memory.bytes_in_turn(plan, passes.count) / link_rate
     use = memory.disk_use(plan, passes.count, rank)
     disk = use.read / speeds.read + use.written / speeds.write
-    nodes = work.nodes * passes.repeats
-    host = nodes * speeds.build + work.pauses * passes.repeats * speeds.pause
+    nodes = work.nodes * passes.repeats + work.update_nodes
+    pauses = work.pauses * passes.repeats + work.update_pauses
     # A compiled step is built once, and only copied at each call.
-    host += 0 if passes.compiled else nodes * speeds.build
+    host = nodes * speeds.build * (1 if passes.compiled else 2)
+    # After a pause the GPU is idle until the host has filled a command buffer.
+    host += pauses * speeds.pause + min(nodes, pauses * command_buffer_limits()[0]) * speeds.queue
 
     moves = [
         (

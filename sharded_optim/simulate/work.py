@@ -44,6 +44,9 @@ class Work:
     # The pass's nodes, which the host builds and queues, and its waits for the GPU.
     nodes: float = 0
     pauses: float = 0
+    # The same for the update.
+    update_nodes: float = 0
+    update_pauses: float = 0
 
 
 def task_of(operation: Operation, stored: Sequence[int], in_place: bool) -> Task:
@@ -103,11 +106,14 @@ class Tally:
         work = Work()
         for operation in self._order:
             count: float = 1 + self._repeats[operation]
+            is_a_pause = operation.copies >= _PARTS_OF_A_PAUSE
             if operation not in in_pass:
                 part, count = work.update, update_factor
+                work.update_nodes += count
+                work.update_pauses += count * is_a_pause
             else:
                 work.nodes += count
-                work.pauses += count * (operation.copies >= _PARTS_OF_A_PAUSE)
+                work.pauses += count * is_a_pause
                 part = work.forward if operation in forward else work.backward
             if task := self._tasks.get(operation):
                 if operation in in_pass and _has_size(vocabulary, operation):
