@@ -31,6 +31,7 @@ SMALL |= {"num_attention_heads": 6, "num_key_value_heads": 2, "vocab_size": 4096
 TINY = SMALL | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 MOE = SMALL | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 MOE |= {"intermediate_size": 512, "tie_word_embeddings": False}
+LARGE_MOE = MOE | {"hidden_size": 768, "intermediate_size": 1024, "num_hidden_layers": 2}
 MEDIUM = MODEL | {"num_hidden_layers": 8}
 SHALLOW = MODEL | {"num_hidden_layers": 6, "vocab_size": 8000}
 TWO, FAST_TWO, SLOW_DISK = Speeds(4.5, 1), Speeds(15, 1), Speeds(4.5, disk=0.5e9)
@@ -91,7 +92,8 @@ ON_CPU = [
     Job(
         "LoRA, folded", SMALL, 128, "--zero-stage 3 --offload frozen --tile-tokens 128", None, 1, 4
     ),
-    Job("experts", MOE, 256, f"{FULL} --zero-stage 3"),
+    Job("small experts", MOE, 256, f"{FULL} --zero-stage 3"),
+    Job("large experts", LARGE_MOE, 128, f"{FULL} --zero-stage 3"),
     Job("bf16", TINY | BF16, 128, f"{FULL} --zero-stage 3"),
     Job("bf16, QLoRA", TINY | BF16 | QUANTIZED, 64, "--zero-stage 3"),
 ]

@@ -11,7 +11,7 @@ import mlx.core as mx
 from ..compat.scheduling import paced
 from .work import Tasks
 
-KINDS = ("product", "quantized", "quantized back", "softmax", "curve", "bytes")
+KINDS = ("product", "experts", "quantized", "quantized back", "softmax", "curve", "bytes")
 # For a Mac that is not at hand: an M1 Max's memory, and a usual SSD. The host's seconds are round
 # figures, and matter only to very small models.
 _MAC_BANDWIDTH = 400e9
@@ -83,11 +83,23 @@ def _kernels(dtype: mx.Dtype) -> dict[str, tuple[Kernel, float]]:
     scales = mx.full((_WIDTH, _WIDTH // 64), 0.5 / _WIDTH, dtype)
     mx.eval(weights, packed, scales)
 
+    # The CPU takes the rows of an expert one at a time, and only in float32.
+    expert = weights[None].astype(dtype if mx.default_device().type == mx.gpu else mx.float32)
+    mx.eval(expert)
+
+    def through_an_expert(x: mx.array) -> mx.array:
+        chosen = mx.zeros(len(x), mx.uint32)
+        rows = mx.gather_mm(
+            x[:, None], expert.swapaxes(1, 2), rhs_indices=chosen, sorted_indices=True
+        )
+        return rows.squeeze(1)
+
     def quantized(transpose: bool, x: mx.array) -> mx.array:
         return mx.quantized_matmul(x, packed, scales, scales, transpose, group_size=64, bits=4)
 
     return {
         "product": (lambda x: x @ weights.T, 2 * _WIDTH),
+        "experts": (through_an_expert, 2 * _WIDTH),
         "quantized": (partial(quantized, True), 2 * _WIDTH),
         "quantized back": (partial(quantized, False), 2 * _WIDTH),
         "softmax": (lambda x: mx.softmax(x, axis=-1, precise=True), 1),

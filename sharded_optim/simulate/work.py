@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..compat.graph import Operation, Value
 from .order import ancestors
 
-_PRODUCTS = {"Matmul", "AddMM", "GatherMM", "BlockMaskedMM"}
+_PRODUCTS = {"Matmul", "AddMM", "BlockMaskedMM"}
 _QUANTIZED = {"QuantizedMatmul", "GatherQMM"}
 # A name such as "CompiledSigmoidMultiply" lists the operations that were fused.
 _CURVES = re.compile("Sigmoid|Exp(?!and)|Log(?!ical)|Tanh|Erf|Power|Sin|Cos")
@@ -55,6 +55,8 @@ def task_of(operation: Operation, stored: Sequence[int], in_place: bool) -> Task
     elements, nbytes = math.prod(out.shape), sum(stored)
     if name in _PRODUCTS:
         return Task("product", out.itemsize, 2 * elements * inputs[0].shape[-1], nbytes)
+    if name == "GatherMM":
+        return Task("experts", out.itemsize, 2 * elements * inputs[0].shape[-1], nbytes)
     if name == "SegmentedMM":
         return Task("product", out.itemsize, 2 * math.prod(inputs[0].shape) * out.shape[-1], nbytes)
     if name in _QUANTIZED:

@@ -52,6 +52,18 @@ def test_compute_is_that_of_every_block_though_few_are_traced(deep, more, produc
     assert flops == pytest.approx(products, rel=0.07)
 
 
+def test_experts_take_their_own_speed_for_the_tokens_that_use_them(tmp_path):
+    experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    write_model(tmp_path, **SMALL | experts | {"num_hidden_layers": 2})
+    args = options(tmp_path, f"{FULL} --batch-size 2 --max-seq-length 33")
+    fast = Speeds.of_a_mac(1e3)
+    slow_experts = replace(fast, rates=fast.rates | {"experts 4": 1})
+    weights = 2 * 2 * 3 * 256 * 768
+    # The third product, for the weights' gradient, takes an expert's rows together.
+    flops = times(args, 3, speeds=slow_experts).compute
+    assert flops == pytest.approx(2 * 2 * 32 * weights, rel=0.01)
+
+
 def test_a_gpu_hides_transfers_behind_compute_and_a_cpu_does_not(deep):
     args = options(deep, f"{FULL} --batch-size 2 --max-seq-length 33")
     gpu, cpu = (times(args, 3, 3e4, replace(SLOW, overlaps=both)) for both in (True, False))
