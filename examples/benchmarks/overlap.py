@@ -47,4 +47,4 @@ def main(cases):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["0.6B@4.5", "0.3B@4.5", "0.3B@15"])
+    main(sys.argv[1:] or ["0.6B@4.5", "0.6B@15", "0.3B@4.5"])

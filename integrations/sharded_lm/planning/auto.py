@@ -119,7 +119,9 @@ def _measure(
 
 def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> list[str]:
     if args.zero_stage == "auto" and args.offload == "none":
-        why = _WHY[choice.stage] if len(budgets) > 1 or choice.stage == 3 else "the weights fit"
+        why = _WHY[choice.stage]
+        if len(budgets) == 1 and choice.stage < 3:
+            why = "everything stays in memory"
         lines = [f"stage {choice.stage} is the fastest that fits: {why}"]
     else:
         lines = [f"stage {choice.stage} fits"]

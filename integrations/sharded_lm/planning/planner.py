@@ -118,7 +118,13 @@ class Planner(Traces):
         """`args`, with all that is left to us set for the least memory at stage 3."""
         args = varied(self.on_disk(args), fold=1)
         tiles = self._tiles(varied(args, grad_accumulation_steps=1))
-        return varied(args, tile_tokens=tiles[-1]) if tiles else args
+        if not tiles:
+            return args
+        args = varied(args, tile_tokens=tiles[-1])
+        if not _one_fold_may_be_smaller(args):
+            return args
+        in_one_fold = varied(args, fold=args.grad_accumulation_steps)
+        return min(args, in_one_fold, key=lambda own: self.peak(own, 3).total)
 
     def may_share(self, args: SimpleNamespace) -> bool:
         """Whether the planner may give the ranks unequal shares, and would gain by it."""
@@ -183,20 +189,22 @@ class Planner(Traces):
         return [size for size in sizes if size < rows * row or not same]
 
     def _may_fit(self, args: SimpleNamespace, stages: Sequence[int]) -> bool:
-        """One trace, where finding that no set-up fits would take several."""
+        """A trace or two, where finding that no set-up fits would take several."""
         if self.may_share(args) or 3 not in stages:
             return True
-        return min(self.spares(args, self.peaks(varied(self.on_disk(args), fold=1), 3))) >= 0
+        args = varied(self.on_disk(args), fold=1)
+        tries = [args]
+        if _one_fold_may_be_smaller(args):
+            tries.append(varied(args, fold=args.grad_accumulation_steps))
+        return any(min(self.spares(own, self.peaks(own, 3))) >= 0 for own in tries)
 
     def _in_folds(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         """With the longest folds that fit."""
         folds = _folds(args.grad_accumulation_steps) if args.tile_tokens else [1]
-        # Where we have had to cut rows, memory is too short for more than one micro-batch.
-        if (
-            "tile_tokens" in self.free
-            and (args.tile_tokens or 0) < self.batch(args)[0].shape[1] - 1
-        ):
-            folds = [1]
+        row = self.batch(args)[0].shape[1] - 1
+        if "tile_tokens" in self.free and (args.tile_tokens or 0) < row:
+            # We have had to cut rows, so only the smallest folds are worth a trace.
+            folds = [folds[0], 1] if _one_fold_may_be_smaller(args) else [1]
         for fold in folds:
             if choice := self._least_moving(varied(args, fold=fold), stages):
                 return choice
@@ -256,6 +264,11 @@ class Planner(Traces):
 def _hardly_waits(choice: Choice) -> bool:
     """For the link or the disk."""
     return choice.times.compute + choice.times.host >= _WORTH_IT * choice.seconds
+
+
+def _one_fold_may_be_smaller(args: SimpleNamespace) -> bool:
+    """Than no folding. It holds more inputs, but no float32 sum of the gradients."""
+    return bool(args.fine_tune_type == "full" and args.grad_accumulation_steps > 1)
 
 
 def _folds(accumulation: int) -> list[int]:

@@ -99,7 +99,7 @@ def _advice(result: dict[str, Any]) -> list[str]:
         for peak, budget in zip(advice["peak_by_rank"], advice["memory_by_rank"])
     )
     kept = f", with {_count(advice['kept_units'], 'unit')} kept" if advice["kept_units"] else ""
-    rows = {"memory": f"They peak at {' and '.join(peaks)}{kept}."}
+    rows = {"memory": f"The peak is {' and '.join(peaks)}{kept}."}
     rows["time"] = (
         f"{duration(advice['seconds_per_update'])} an update, and "
         f"{duration(advice['seconds_in_all'])} for {_count(advice['updates'], 'update')}."
@@ -116,7 +116,7 @@ def _advice(result: dict[str, Any]) -> list[str]:
         )
     rows["rows"] = _longest(result)
     if advice["stock_peak_bytes"] * MARGIN <= min(advice["memory_by_rank"]):
-        rows["stock"] = "mlx_lm.lora fits there too, as it keeps no float32 copy of the weights."
+        rows["stock"] = f"mlx_lm.lora would fit too, in {size_text(advice['stock_peak_bytes'])}."
     if warning := advice["warning"]:
         rows["warning"] = f"{warning[0].upper()}{warning[1:]}."
     for name, text in rows.items():
@@ -159,10 +159,11 @@ def _writes(advice: dict[str, Any], disk: dict[str, Any] | None) -> str:
 
 
 def _longest(result: dict[str, Any]) -> str:
-    text = f"Rows of up to {result['longest_row']:,} tokens fit, at the leanest settings"
+    text = f"Rows of up to {result['longest_row']:,} tokens fit, if taken one at a time"
     if (share := result["rows_that_fit"]) is None:
         return f"{text}."
-    return f"{text}: {'all' if share == 1 else f'about {min(share, 0.99):.0%}'} of yours."
+    part = "all" if share == 1 else f"about {min(share, 0.99):.0%}"
+    return f"{text}. That covers {part} of your rows."
 
 
 def _alternatives(result: dict[str, Any]) -> list[str]:

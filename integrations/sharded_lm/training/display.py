@@ -57,7 +57,7 @@ def summary(optimizer: ShardedOptimizer, accumulation: int, passes: int) -> None
     width = max(map(len, rows))
     body = "\n".join(f"  {key:<{width}}   [bold]{value}[/]" for key, value in rows.items())
     title = "[bold magenta]sharded-optim[/]"
-    panel = Panel(
+    panel = Panel.fit(
         body, ROUNDED, title=title, title_align="left", border_style="blue", padding=(0, 2)
     )
     _print(panel, wrap=True)

@@ -110,7 +110,8 @@ class Run:
                 output.label_with(write_config, last=max(self.done, self.args.iters))
                 self.metrics = Metrics(self.cluster, output.folder, self.done, self._title())
                 if self.done < self.args.iters:
-                    display.say("note", f"Ctrl-C, even on a launcher, saves {saves} and then stops")
+                    keys = "Ctrl-C, even on mlx.launch," if self.cluster.size > 1 else "Ctrl-C"
+                    display.say("note", f"{keys} saves {saves} and then stops")
                     self._call_trainer()
                 if self.args.iters > 0 and not self.stopped and not self.optimizer.step.item():
                     on_no_update(self._why_no_update())
@@ -179,7 +180,7 @@ class Run:
 
     def _title(self) -> str:
         model = self.settings.model_name or getattr(self.stock["model"], "model_type", "a model")
-        return f"{model}, tuned in {self.output.folder.name}"
+        return f"{model} (folder: {self.output.folder.name})"
 
     def _why_no_update(self) -> str:
         if skipped := self.optimizer.skipped_steps:

@@ -48,8 +48,10 @@ def _announce(cluster: Cluster, number: int, saves: str) -> None:
         # A launcher sends this when another rank has died, and then nothing can be saved.
         text = f"\nRank {rank}: got SIGTERM, and is stopping."
     else:
-        text = f"\nRank {rank}: stopping at the next update, to save {printable(saves)}."
-    text += " Again to exit now.\n"
+        stopping = f"Rank {rank}: stopping" if cluster.size > 1 else "Stopping"
+        text = f"\n{stopping} at the next update, to save {printable(saves)}."
+    again = "Press Ctrl-C again" if number == signal.SIGINT else "Again"
+    text += f" {again} to exit now.\n"
     with contextlib.suppress(OSError):
         if number == signal.SIGINT and not os.isatty(2):
             # Ctrl-C has also ended any launcher, which was passing our output on to the terminal.

@@ -101,6 +101,19 @@ def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
     assert 16 <= tight.fold < 256 and tight.peak_bytes * MARGIN <= least
 
 
+@pytest.mark.parametrize(("tokens", "tile"), [(64, 64), (512, 256)])
+def test_one_fold_is_chosen_where_a_sum_of_gradients_would_not_fit(deep, tokens, tile):
+    job = f"{FULL} --batch-size 2 --max-seq-length {tokens + 1} --grad-accumulation-steps 2"
+    args = options(deep, f"{job} --grad-checkpoint")
+    planner = Planner(args, 0, args.free)
+    unfolded, folded = (planner.peak(varied(args, tile_tokens=tile, fold=n), 3) for n in (1, 2))
+    assert folded.total < unfolded.total
+    planner.budget = folded.total * MARGIN + 1
+    choice = planner.choose(args, [2, 3])
+    assert (choice.tile_tokens, choice.fold) == (tile, 2)
+    assert planner.peak(planner.leanest(args), 3) == folded
+
+
 def test_a_4b_tune_with_eight_micro_batches_moves_each_weight_once(qwen):
     job = f"{FULL} --grad-accumulation-steps 8 --tile-tokens 2048"
     two = options(qwen, f"{job} --batch-size 2")

@@ -56,7 +56,7 @@ def test_the_plot_has_a_title_and_marks_resumes_and_the_best_weights(command, mo
     marks = {line.get_label(): list(line.get_xdata()) for line in axes.lines}
     best = json.loads((out / "best/validation.json").read_text())["iteration"]
     assert (marks["resumed"], marks["best weights"]) == ([2, 2], [best])
-    assert axes.get_title() == rf"{model.name}, tuned in $\oops$"
+    assert axes.get_title() == rf"{model.name} (folder: $\oops$)"
 
 
 def test_a_resumed_run_shows_true_iterations_and_the_time_left(command, capsys):
