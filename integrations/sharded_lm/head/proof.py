@@ -20,7 +20,9 @@ def _made_up(shape: tuple[int, ...], dtype: mx.Dtype, seed: int) -> mx.array:
     """A column times a row, which is quick to make at any size."""
     generator, (*rows, width) = np.random.default_rng(seed), shape or (1,)
     if not mx.issubdtype(dtype, mx.floating):
-        return mx.broadcast_to(mx.array(generator.integers(1, 127, width)).astype(dtype), shape)
+        numbers = mx.array(generator.integers(1, 127, width)).astype(dtype)
+        # Or each product would make a whole copy of its own.
+        return mx.contiguous(mx.broadcast_to(numbers, shape))
     column, row = (mx.array(generator.uniform(-1, 1, s)).astype(dtype) for s in ((*rows, 1), width))
     return (column * (row / math.sqrt(width) if rows else row)).reshape(shape)
 

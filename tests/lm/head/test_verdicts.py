@@ -160,3 +160,16 @@ def test_neither_the_blocks_nor_the_planners_group_count_as_the_heads(name):
         code = HeadCode(model, backbone_of(model))
     assert not code.surroundings.unknown
     assert code.modules.keys().isdisjoint(map(id, model.layers))
+
+
+def test_a_proof_holds_one_copy_of_a_quantized_head():
+    model = models.tuned(models.llama(1, width=512, vocab=16000), "qlora")
+    table = model.model.embed_tokens.parameters()
+    mx.eval(model.parameters())
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    # Nothing but the proof is evaluated.
+    sharded_lm.loss(model, mx.ones((1, 13), mx.int32), mx.array([[0, 12]]))
+    copies = (mx.get_peak_memory() - before) / sum(array.nbytes for array in table.values())
+    assert 1 <= copies < 2
