@@ -38,7 +38,8 @@ SECTIONS = [
         "Architectures",
         "mlx-lm architecture",
         """A tiny float32 instance of each trains with SGD at stage 3 on two fake ranks: fully,
-fully with gradient checkpointing, and with LoRA.
+fully with gradient checkpointing, and with LoRA. On Metal, mlx-lm itself cannot train rwkv7, whose
+kernel there has no gradient.
 
 "Released" is the share of the weights' bytes that is not in memory when backward begins, measured
 without checkpointing. The rest is the unit used last (backward needs it at once), LoRA adapters,

@@ -74,6 +74,8 @@ def rehearsed(ranks, *args, **keywords):
     [(1, mx.float32, 2, 12), (2, mx.float32, 2, 12), (3, mx.float32, 0, 12), (3, "model", 0, 6)],
 )
 def test_state_between_steps_falls_as_one_over_n(stage, master_dtype, whole, sharded):
+    # Whatever an earlier test left that a step would free must not be taken off the figure.
+    rehearsed(2, stage, layers=1, width=32, steps=0)
     for ranks in (2, 8):
         # Wide enough that Metal's 16 kB pages are small beside the shards.
         width = 512 if whole or sharded > 6 else 768

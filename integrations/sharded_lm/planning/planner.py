@@ -118,13 +118,12 @@ class Planner(Traces):
         """`args`, with all that is left to us set for the least memory at stage 3."""
         args = varied(self.on_disk(args), fold=1)
         tiles = self._tiles(varied(args, grad_accumulation_steps=1))
-        if not tiles:
-            return args
-        args = varied(args, tile_tokens=tiles[-1])
+        unfolded = varied(args, tile_tokens=tiles[-1]) if tiles else args
         if not _one_fold_may_be_smaller(args):
-            return args
-        in_one_fold = varied(args, fold=args.grad_accumulation_steps)
-        return min(args, in_one_fold, key=lambda own: self.peak(own, 3).total)
+            return unfolded
+        tile = min(self._tiles(args), default=args.tile_tokens)
+        folded = varied(args, tile_tokens=tile, fold=args.grad_accumulation_steps)
+        return min(unfolded, folded, key=lambda own: self.peak(own, 3).total)
 
     def may_share(self, args: SimpleNamespace) -> bool:
         """Whether the planner may give the ranks unequal shares, and would gain by it."""

@@ -111,7 +111,7 @@ def test_one_fold_is_chosen_where_a_sum_of_gradients_would_not_fit(deep, tokens,
     planner.budget = folded.total * MARGIN + 1
     choice = planner.choose(args, [2, 3])
     assert (choice.tile_tokens, choice.fold) == (tile, 2)
-    assert planner.peak(planner.leanest(args), 3) == folded
+    assert planner.peak(planner.leanest(args), 3).total <= folded.total
 
 
 def test_a_4b_tune_with_eight_micro_batches_moves_each_weight_once(qwen):
