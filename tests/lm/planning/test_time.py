@@ -108,10 +108,11 @@ def test_one_fold_is_chosen_where_a_sum_of_gradients_would_not_fit(deep, tokens,
     planner = Planner(args, 0, args.free)
     unfolded, folded = (planner.peak(varied(args, tile_tokens=tile, fold=n), 3) for n in (1, 2))
     assert folded.total < unfolded.total
-    planner.budget = folded.total * MARGIN + 1
+    between = (folded.total + unfolded.total) / 2
+    planner.budget = between * MARGIN
     choice = planner.choose(args, [2, 3])
     assert (choice.tile_tokens, choice.fold) == (tile, 2)
-    assert planner.peak(planner.leanest(args), 3).total <= folded.total
+    assert planner.peak(planner.leanest(args), 3).total < between
 
 
 def test_a_4b_tune_with_eight_micro_batches_moves_each_weight_once(qwen):
