@@ -89,6 +89,7 @@ def assert_demo_works(tmp_path, python):
     assert last < first
 
 
+@pytest.mark.slow
 def test_demo_trains_and_generates(tmp_path):
     assert_demo_works(tmp_path, sys.executable)
 

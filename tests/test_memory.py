@@ -100,7 +100,7 @@ def growth_with_depth(stage, kind):
     ) - gradient_shards
 
 
-@pytest.mark.parametrize("kind", ["all", "lora"])
+@pytest.mark.parametrize("kind", ["all", pytest.param("lora", marks=pytest.mark.slow)])
 def test_gathered_weights_and_whole_gradients_do_not_pile_up_with_depth(kind):
     assert growth_with_depth(3, kind) < 1
 

@@ -14,6 +14,7 @@ from sharded_lm.training.expected import Comparison, Expected
 from sharded_optim.integration import Speeds
 from sharded_optim.testing import run_ranks
 from tests.lm.planning.test_plan import FULL, SMALL, options, write_headers
+from tests.support.marks import slow
 from tests.support.tiny_model import DATA, write_model
 
 # So slow that nothing but products counts.
@@ -101,14 +102,17 @@ def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
     assert 16 <= tight.fold < 256 and tight.peak_bytes * MARGIN <= least
 
 
-@pytest.mark.parametrize(("tokens", "tile"), [(64, 64), (512, 256)])
+@pytest.mark.parametrize(("tokens", "tile"), [(64, 64), slow(512, 256)])
 def test_one_fold_is_chosen_where_a_sum_of_gradients_would_not_fit(deep, tokens, tile):
     job = f"{FULL} --batch-size 2 --max-seq-length {tokens + 1} --grad-accumulation-steps 2"
     args = options(deep, f"{job} --grad-checkpoint")
     planner = Planner(args, 0, args.free)
     unfolded, folded = (planner.peak(varied(args, tile_tokens=tile, fold=n), 3) for n in (1, 2))
     assert folded.total < unfolded.total
-    between = (folded.total + unfolded.total) / 2
+    too_much = unfolded.total
+    if tile < tokens:
+        too_much = min(too_much, planner.peak(varied(args, tile_tokens=tokens, fold=2), 3).total)
+    between = (folded.total + too_much) / 2
     planner.budget = between * MARGIN
     choice = planner.choose(args, [2, 3])
     assert (choice.tile_tokens, choice.fold) == (tile, 2)
@@ -146,6 +150,7 @@ def test_the_answer_comes_first_and_other_ways_follow(deep, capsys):
     assert "2 machines over Thunderbolt" in text
 
 
+@pytest.mark.slow
 def test_two_machines_are_advised_where_the_link_keeps_up(deep, capsys):
     result = json.loads(planned(deep, "--memory 1GB,2GB --tflops 1e-4,1.5e-4 --json", capsys))
     advice = result["advice"]

@@ -120,6 +120,7 @@ def test_row_shares_need_one_order_of_the_data(tmp_path, monkeypatch):
         run_ranks(2, rank)
 
 
+@pytest.mark.slow
 def test_the_compiled_command_takes_both_kinds_of_shares(command, model, tmp_path, capsys):
     flags = "--fine-tune-type full --batch-size 3 --iters 2 --test --max-seq-length 33"
     want = command(f"{flags} --zero-stage 0", "want")
