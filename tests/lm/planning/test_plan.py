@@ -296,7 +296,7 @@ def test_the_automatic_choice_stays_within_each_ranks_budget():
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_the_published_tables_hold():
+def test_every_plan_of_the_benchmark_is_within_a_tenth():
     assert not accuracy.main([])
 
 
