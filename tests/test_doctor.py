@@ -163,6 +163,7 @@ class TestFindings:
         for check in ("_check_disks", "_check_stages", "_check_offload"):
             monkeypatch.setattr(doctor, check, lambda *_: None)
 
+    @pytest.mark.slow
     def test_the_loss_and_the_plan_are_tried_whatever_a_launcher_has_set(self, capsys, monkeypatch):
         alone = Cluster(None, 60)
         monkeypatch.setenv("MLX_WORLD_SIZE", "2")

@@ -252,6 +252,7 @@ def test_an_error_while_one_rank_loads_stops_them_all(flags, model, tmp_path):
     run_ranks(2, rank)
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_the_smallest_machine_says_so_first(flags, never_loads):
     budgets = ["1GB", "100kB"]
     for error in errors_of(
@@ -265,6 +266,7 @@ COMMAND = [sys.executable, "-m", "sharded_lm.lora"]
 UNCOMPILED = {"MLX_DISABLE_COMPILE": "1"}
 
 
+@pytest.mark.slow
 def test_only_rank_zero_prints_and_writes(flags, tmp_path):
     argv = flags("--train --test --zero-stage auto --adapter-path out")
     first, second = cluster.succeed(2, [*COMMAND, *argv], tmp_path, env=UNCOMPILED)

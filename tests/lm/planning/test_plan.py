@@ -95,6 +95,7 @@ def test_a_config_alone_gives_the_same_plan(config, tmp_path):
     assert Planner(args, 0).peak(args, 3) == with_files
 
 
+@pytest.mark.slow
 def test_unlike_machines_get_shares_and_a_bar_each(small, capsys):
     more = f"{FULL} --batch-size 2 --max-seq-length 32"
     plan.main(["--model", str(small), "--memory", "60MB,160MB", *more.split()])

@@ -86,6 +86,7 @@ def test_a_runs_time_follows_its_usual_rows_and_its_memory_the_longest(tmp_path)
     assert planner.rows.share_within(64) == pytest.approx(0.98, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
     args = options(deep, f"{FULL} --batch-size 2 --max-seq-length 65 --grad-accumulation-steps 256")
 
@@ -189,6 +190,7 @@ def test_a_wrong_speed_is_one_line(more, expected):
         plan.main(more.split())
 
 
+@pytest.mark.slow
 def test_writes_that_would_wear_the_ssd_are_warned_of(deep, tmp_path, capsys, monkeypatch):
     job = "--ranks 1 --offload all --tflops 4 --iters"
     assert "TB, which is" in planned(deep, f"{job} 100000", capsys)
