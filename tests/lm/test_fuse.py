@@ -20,7 +20,7 @@ from sharded_lm.training.folder import write_adapter_config
 from sharded_optim.integration import files
 from tests.support import cluster, models
 from tests.support.checkpoints import raw
-from tests.support.marks import ON_STANDIN
+from tests.support.marks import FREES_AS_METAL
 from tests.support.tiny_model import CONFIG, write_model
 
 QUANTIZED = {"quantization": {"group_size": 32, "bits": 4}}
@@ -241,10 +241,9 @@ def test_the_resident_size_grows_by_less_than_a_quarter_of_the_model(config, mor
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth}
     argv = [*prepare(tmp_path, **sizes, **config), *more]
     size = (tmp_path / "base/model.safetensors").stat().st_size
-    # The stand-in's buffers come from malloc, whose heap would keep what Metal gives back.
-    env = {"MALLOC_MMAP_THRESHOLD_": "65536"} if ON_STANDIN else {}
     ours, theirs = (
-        cluster.launch(1, growth, tmp_path, argv, own, env=env)[0] for own in (True, False)
+        cluster.launch(1, growth, tmp_path, argv, own, env=FREES_AS_METAL)[0]
+        for own in (True, False)
     )
     print(f"of the model: {ours / size:.3f}, and stock {theirs / size:.3f}")
     assert ours < size / 4 < theirs

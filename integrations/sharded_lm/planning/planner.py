@@ -119,7 +119,7 @@ class Planner(Traces):
         args = varied(self.on_disk(args), fold=1)
         tiles = self._tiles(varied(args, grad_accumulation_steps=1))
         unfolded = varied(args, tile_tokens=tiles[-1]) if tiles else args
-        if not _one_fold_may_be_smaller(args):
+        if _leanest_folds(args) == [1]:
             return unfolded
         tile = min(self._tiles(args), default=args.tile_tokens)
         folded = varied(args, tile_tokens=tile, fold=args.grad_accumulation_steps)
@@ -191,10 +191,7 @@ class Planner(Traces):
         """A trace or two, where finding that no set-up fits would take several."""
         if self.may_share(args) or 3 not in stages:
             return True
-        args = varied(self.on_disk(args), fold=1)
-        tries = [args]
-        if _one_fold_may_be_smaller(args):
-            tries.append(varied(args, fold=args.grad_accumulation_steps))
+        tries = (varied(self.on_disk(args), fold=fold) for fold in _leanest_folds(args))
         return any(min(self.spares(own, self.peaks(own, 3))) >= 0 for own in tries)
 
     def _in_folds(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
@@ -202,8 +199,8 @@ class Planner(Traces):
         folds = _folds(args.grad_accumulation_steps) if args.tile_tokens else [1]
         row = self.batch(args)[0].shape[1] - 1
         if "tile_tokens" in self.free and (args.tile_tokens or 0) < row:
-            # We have had to cut rows, so only the smallest folds are worth a trace.
-            folds = [folds[0], 1] if _one_fold_may_be_smaller(args) else [1]
+            # We have had to cut rows, so only the leanest folds are worth a trace.
+            folds = [fold for fold in folds if fold in _leanest_folds(args)]
         for fold in folds:
             if choice := self._least_moving(varied(args, fold=fold), stages):
                 return choice
@@ -265,9 +262,12 @@ def _hardly_waits(choice: Choice) -> bool:
     return choice.times.compute + choice.times.host >= _WORTH_IT * choice.seconds
 
 
-def _one_fold_may_be_smaller(args: SimpleNamespace) -> bool:
-    """Than no folding. It holds more inputs, but no float32 sum of the gradients."""
-    return bool(args.fine_tune_type == "full" and args.grad_accumulation_steps > 1)
+def _leanest_folds(args: SimpleNamespace) -> list[int]:
+    """Those that may take the least memory."""
+    if args.fine_tune_type == "full" and args.grad_accumulation_steps > 1:
+        # One fold for the whole update holds more inputs, but no float32 sum of the gradients.
+        return [1, args.grad_accumulation_steps]
+    return [1]
 
 
 def _folds(accumulation: int) -> list[int]:

@@ -24,7 +24,7 @@ from sharded_lm.generating.needs import stock
 from sharded_optim.disk import direct
 from sharded_optim.plan.sizes import parse_size
 from tests.support import cluster
-from tests.support.marks import ON_STANDIN, needs_standin, slow
+from tests.support.marks import FREES_AS_METAL, needs_standin, slow
 from tests.support.tiny_model import DATA, write_model
 
 Printed = namedtuple("Printed", "out err")
@@ -387,9 +387,9 @@ def test_the_resident_size_stays_near_a_third_of_the_model(kind, layers, tmp_pat
     argv = flags(folder, "-m", 3, "--ignore-chat-template")
     third = size_of(folder) // 3
     budgeted = [*argv, "--memory-budget", str(third)]
-    # Metal gives a freed buffer back to the system. The stand-in's would leave a hole in the heap.
-    env = {"MALLOC_MMAP_THRESHOLD_": "65536"} if ON_STANDIN else {}
-    text, resident, peak = cluster.launch(1, growth, tmp_path, budgeted, True, env=env)[0]
+    text, resident, peak = cluster.launch(1, growth, tmp_path, budgeted, True, env=FREES_AS_METAL)[
+        0
+    ]
     their_text, their_resident, _ = cluster.launch(1, growth, tmp_path, argv, False)[0]
     print(f"budget {third}, MLX {peak}, resident {resident}, stock resident {their_resident}")
     assert text == their_text

@@ -283,7 +283,7 @@ def test_a_second_signal_exits_at_once_even_while_waiting_for_another_rank(argv,
     with Forked(2, tmp_path, on_a_rank, argv, {1: ("hang", 1)}) as ranks:
         ranks.wait_for(1, "hanging")
         os.kill(ranks.processes[0].pid, signal.SIGINT)
-        ranks.wait_for(0, "to exit now")
+        ranks.wait_for(0, "Press Ctrl-C again to exit now")
         os.kill(ranks.processes[0].pid, signal.SIGTERM)
         assert ranks.wait([0])[0].status == 128 + signal.SIGTERM
 
