@@ -161,9 +161,9 @@ def test_mambas_loop_is_folded_in_a_sharded_step(tmp_path):
     args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 129")
     planner = Planner(args, 0)
     quick, whole = planner.peak(args, 3), planner.peak(args, 3, skip_blocks=False)
-    # On the CPU it errs high. Metal's queue holds other steps of the short loop than of the long.
-    least = 1 if mx.default_device() == mx.cpu else 0.9
-    assert least * whole.total < quick.total and quick != whole
+    # The CPU errs 12% high. Metal's queue holds other steps of the short loop than of the long.
+    least, most = (1, 1.15) if mx.default_device() == mx.cpu else (0.9, 1.1)
+    assert least < quick.total / whole.total < most and quick != whole
 
 
 def test_a_hub_model_needs_only_its_small_files_and_headers(tmp_path, monkeypatch):
