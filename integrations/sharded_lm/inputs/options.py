@@ -43,6 +43,11 @@ OPTIONS["epochs"] = declared.Option(
 OPTIONS["keep_best"] = declared.Option(
     False, declared.Values.SWITCH, "Keep the weights with the lowest validation loss in best/"
 )
+OPTIONS["train_on"] = declared.Option(
+    "all",
+    ("all", "replies", "last_reply"),
+    "Which tokens of a chat are targets: all, every reply, or the last reply",
+)
 DEFAULTS = {name: declared.as_text(option.default) for name, option in OPTIONS.items()}
 _RULES = rules.RULES | {name: rules.rule_for_option(option) for name, option in OPTIONS.items()}
 _RULES["resume"] = rules.read_resume
