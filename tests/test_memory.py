@@ -236,7 +236,7 @@ def test_the_command_peaks_in_a_step_and_not_in_loading_or_saving(kind, tmp_path
         peaks.append(mx.get_peak_memory() - before)
         mx.reset_peak_memory()
 
-    monkeypatch.setattr(Reports, "on_train_loss_report", note)
+    monkeypatch.setattr(Reports, "report", note)
     model = write_model(
         tmp_path / "model", hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_hidden_layers=10
     )

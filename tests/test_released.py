@@ -61,6 +61,7 @@ OPTIONS = [
     ("--row-shares", "row_shares", "3,1", [3, 1]),
     ("--epochs", "epochs", "1.5", 1.5),
     ("--keep-best", "keep_best", None, True),
+    ("--train-on", "train_on", "replies", "replies"),
 ]
 # The keys of the plan's JSON, by their place in it.
 PLAN = {
@@ -72,7 +73,7 @@ PLAN = {
     "seconds",
     ("advice",): "zero_stage ranks grad_checkpoint batch_size grad_accumulation_steps master_dtype "
     "lean_state offload shares peak_bytes bytes_sent kept_units peak_by_rank memory_by_rank "
-    "stock_peak_bytes iters_factor",
+    "stock_peak_bytes",
     ("disk",): "space_bytes read_bytes written_bytes updates run_written_bytes read_rate "
     "write_rate seconds",
 }

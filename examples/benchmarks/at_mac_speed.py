@@ -24,6 +24,7 @@ import psutil
 from examples.benchmarks.hosts import Host, launch, slow_link
 from sharded_lm import lora
 from sharded_lm.planning import auto
+from sharded_lm.training.reports import Reports
 from sharded_lm.training.run import Run
 from tests.support.cluster import ROOT
 from tests.support.skipping import SKIPPING, assume_proofs
@@ -137,18 +138,18 @@ def bench():
 
 def on_a_rank(flags, choice):
     """The first update is left out, since it traces and compiles."""
-    marks, after_step = [], Run._after_step
+    marks, reach = [], Reports.reach
 
-    def marking(run, step):
-        if step % run.args.grad_accumulation_steps == 0:
+    def marking(reports, iteration):
+        if iteration % reports._schedule.accumulation == 0:
             files, link = psutil.Process().io_counters(), psutil.net_io_counters()
             marks.append(
                 [time.perf_counter(), link.bytes_sent, files.read_chars, files.write_chars]
             )
-        return after_step(run, step)
+        return reach(reports, iteration)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Run, "_after_step", marking))
+        stack.enter_context(mock.patch.object(Reports, "reach", marking))
         # The last save would not be timed.
         stack.enter_context(mock.patch.object(Run, "_end", lambda _: None))
         if choice:

@@ -21,7 +21,7 @@ from sharded_lm.training.preflight import READING
 from sharded_optim import ClusterError
 from sharded_optim.integration import Cluster, RankWarning, die_soon
 
-_SHARING_KEYS = ("resume", "zero_stage", "batch_size", "shares", "row_shares")
+_SHARING_KEYS = ("resume", "zero_stage", "shares", "row_shares")
 
 
 def run(argv: Sequence[str] | None = None, quiet: bool = False) -> None:

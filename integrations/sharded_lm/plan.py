@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from sharded_lm.inputs import options
-from sharded_lm.inputs.checks import check_model, check_shares
+from sharded_lm.inputs.checks import check_model, check_row_shares, check_shares, settle_train_on
 from sharded_lm.inputs.errors import InputError, error_lines
 from sharded_lm.inputs.rules import positive_size
 from sharded_lm.inputs.values import Value
@@ -42,6 +42,7 @@ def parse(argv: Sequence[str] | None) -> SimpleNamespace:
     add("--json", action="store_true", help="Print JSON.")
     args, given, findings = options.read(argv, parser)
     findings.report()
+    settle_train_on(args, given)
     args.free = left_to_us(given)
     args.memory = list(map(positive_size, _listed(args.memory, "--memory")))
     args.tflops = list(map(pace.tflops, _listed(args.tflops, "--tflops")))
@@ -63,6 +64,7 @@ def parse(argv: Sequence[str] | None) -> SimpleNamespace:
                 f"{flag}: {count} {noun} for {args.ranks} ranks; give one, or one each"
             )
     check_shares(args.shares, args.ranks)
+    check_row_shares(args.row_shares, args.ranks)
     if (path := Path(args.model)).name == "config.json":
         args.model = str(path.parent)
     check_model(args.model)

@@ -14,6 +14,9 @@ _INNER_NAMES = ("update",)
 
 def checkpointed_by(method: object) -> Callable[..., Any] | None:
     """What `method` calls, if it does nothing but call that under `mx.checkpoint`."""
+    declared: Callable[..., Any] | None = getattr(method, "recomputes", None)
+    if declared:
+        return declared
     if not isinstance(method, FunctionType) or len(method.__closure__ or ()) != 1:
         return None
     inner = [code.co_names for code in method.__code__.co_consts if isinstance(code, CodeType)]

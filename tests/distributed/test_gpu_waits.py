@@ -19,7 +19,6 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from sharded_lm import fuse, generate, lora
 from sharded_lm.compat import saves
 from sharded_lm.generating import loading as generating
-from sharded_lm.training import feed, job
 from sharded_optim import ShardedOptimizer
 from sharded_optim.checkpoint import tensorfile
 from sharded_optim.disk import source, spill
@@ -75,11 +74,6 @@ def let_the_gpu_wait():
     source.once_read = spill.once_read = lambda load, stream: load
     Collectives.await_sums = lambda self, gradients: self.chain.follow(gradients)
     saves.keep_in_step = lambda handle: None
-    feed.ending_in_a_meeting = job.ending_in_a_meeting = without_a_meeting
-
-
-def without_a_meeting(iterate_batches, cluster):
-    return iterate_batches
 
 
 def command(model, flags, control=False):

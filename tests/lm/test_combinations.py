@@ -1,26 +1,20 @@
-"""Features drawn at random, together, give the weights of `mlx_lm.lora` on the same real ranks.
+"""Features drawn at random, together, give the textbook loop's weights on real ranks.
 
-Kernel fusion is on. All 160 cases: `pytest tests/lm/test_combinations.py -m slow`.
+Kernel fusion is on. All 150 cases: `pytest tests/lm/test_combinations.py -m slow`.
 """
 
 import json
 import random
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
-from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
-from mlx_lm import lora as stock
-from mlx_lm.tuner import trainer
 
 from sharded_lm import lora
-from sharded_lm.compat.reuse import rebound
-from sharded_optim.integration import random_words, set_random_key
-from tests.support import cluster
+from tests.support import cluster, textbook
 from tests.support.marks import slow
 from tests.support.models import as_numpy
 from tests.zoo.configs import VOCAB_SIZE
@@ -30,6 +24,12 @@ DENSE = ["llama", "qwen3", "gemma2", "gemma3_text", "cohere2", "phi3", "gpt2", "
 # mlx-lm has no DoRA for experts.
 WITH_EXPERTS = ["mixtral", "qwen3_moe", "deepseek_v3"]
 UPDATES = 3
+# The zoo's tokenizer reads w0 to w63, and w0 is its stop token.
+USER, ASSISTANT, FIRST_WORD = 2, 3, 4
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w2' if m.role == 'user' else 'w3' }} {{ m.content }} w0 "
+    "{% endfor %}{{ 'w3 ' if add_generation_prompt }}"
+)
 # The most that rounding changes a value by, as a share of it.
 ROUNDOFF = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8}
 # A lean master has 16 significant bits, and a dither may round it by a whole step.
@@ -46,8 +46,15 @@ class Case:
     bits: int | None
     dtype: str
     checkpointed: bool
-    accumulation: int
-    dropout: float
+    ranks: int
+    # The batch size and the accumulation, and those with which a resumed run goes on.
+    split: tuple
+    later_split: tuple
+    train_on: str
+    # Whether the run counts epochs, and its last update has fewer rows.
+    ends_short: bool
+    tile_tokens: int
+    row_shares: list | None
     trainable: str | None
     stage: int | str
     offload: str
@@ -59,8 +66,10 @@ class Case:
     momentum: float
 
 
-def draw(seed, ranks):
+def draw(seed):
     rng = random.Random(seed)
+    ranks, rows = rng.choice([1, 2, 2, 3]), rng.choice([2, 3, 4])
+    splits = [(size, rows // size) for size in range(1, rows + 1) if rows % size == 0]
     tuning = rng.choice(["lora", "dora", "full"])
     bits = None if tuning == "full" else rng.choice([None, None, 4, 8])
     stage = rng.choice([1, 2, 2, 3, 3, "auto"])
@@ -71,13 +80,18 @@ def draw(seed, ranks):
         bits=bits,
         dtype=rng.choice(["float32", "float32", "bfloat16", "float16"]),
         checkpointed=rng.choice([False, True]),
-        accumulation=rng.choice([1, 2]),
-        dropout=0.0 if tuning == "full" else rng.choice([0.0, 0.2]),
+        ranks=ranks,
+        split=rng.choice(splits),
+        later_split=rng.choice(splits),
+        train_on=rng.choice(["all", "replies", "last_reply"]),
+        ends_short=rng.choice([False, True]),
+        tile_tokens=0 if stage == 1 else rng.choice([0, 0, 64]),
+        row_shares=rng.choice([None, None, [3, 1, 2][:ranks]]),
         trainable=None if bits else rng.choice([None, "*norm*", "*"]),
         stage=stage,
         offload="none" if stage == 1 else rng.choice(["none", "none", "frozen", "all"]),
         lean=rng.choice([False, False, True]),
-        shares=rng.choice([None, [1, 3][:ranks], [5, 2][:ranks]]),
+        shares=rng.choice([None, [1, 3, 2][:ranks], [5, 2, 2][:ranks]]),
         ragged=rng.choice([False, True]),
         stops_after=rng.choice([None, 1, 2]),
         momentum=rng.choice([0.0, 0.9]),
@@ -90,14 +104,32 @@ def draw(seed, ranks):
 
 
 def write_data(case, folder):
-    """Ragged rows are padded to 33 or to 65 tokens, and in one batch the ranks have one each."""
-    rng = random.Random(case.seed)
-    lengths = [5, 12, 25, 36, 41, 50] if case.ragged else [20] * 6
+    """Chats of one or two turns. Returns them as the textbook's rows.
+
+    Ragged ones are padded to 33 or to 65 tokens.
+    """
+    rng, lines, rows = random.Random(case.seed), [], []
+    size = case.split[0] * case.split[1]
+    for _ in range(UPDATES * size - 1 if case.ends_short else 5):
+        messages, tokens, is_target = [], [], []
+        roles = ["user", "assistant"] * rng.randint(1, 2)
+        for number, role in enumerate(roles, 1):
+            words = [rng.randrange(FIRST_WORD, VOCAB_SIZE) for _ in range(rng.randint(1, 13))]
+            words = words if case.ragged else words[:1] * 4
+            messages.append({"role": role, "content": " ".join(f"w{word}" for word in words)})
+            taken = {
+                "all": True,
+                "replies": role == "assistant",
+                "last_reply": number == len(roles),
+            }
+            tokens += [USER if role == "user" else ASSISTANT, *words, 0]
+            is_target += [case.train_on == "all", *[taken[case.train_on]] * (len(words) + 1)]
+        lines.append(json.dumps({"messages": messages}) + "\n")
+        rows.append((tokens, is_target))
     folder.mkdir()
     for split in ("train", "valid"):
-        rows = [" ".join(f"w{rng.randrange(2, VOCAB_SIZE)}" for _ in range(n)) for n in lengths]
-        lines = [json.dumps({"text": row}) + "\n" for row in rows]
         (folder / f"{split}.jsonl").write_text("".join(lines))
+    return rows
 
 
 def learning_rate(case):
@@ -108,55 +140,56 @@ def learning_rate(case):
     return 1.6 if case.architecture == "cohere2" else 0.1
 
 
-def stock_options(case, folder):
-    iters = UPDATES * case.accumulation
-    return {
+def write_config(case, folder):
+    options = {
         "model": str(folder / "model"),
         "data": str(folder / "data"),
+        "adapter_path": str(folder / "ours"),
         "train": True,
         "seed": case.seed,
         "fine_tune_type": case.tuning,
         "num_layers": -1,
-        "lora_parameters": {"rank": 4, "scale": 4.0, "dropout": case.dropout},
+        "lora_parameters": {"rank": 4, "scale": 4.0, "dropout": 0.0},
         "optimizer": "sgd",
         "optimizer_config": {"sgd": {"momentum": case.momentum}},
         "learning_rate": learning_rate(case),
-        "batch_size": 2,
-        "iters": iters,
-        "save_every": iters,
+        "save_every": 1 if case.trainable else 1000,
         "val_batches": 1,
         "grad_checkpoint": case.checkpointed,
-        "grad_accumulation_steps": case.accumulation,
+        "train_on": case.train_on,
+        "trainable": case.trainable,
+        "zero_stage": case.stage,
+        "offload": case.offload,
+        "lean_state": case.lean,
+        "shares": case.shares,
+        "row_shares": case.row_shares,
+        "tile_tokens": case.tile_tokens,
     }
+    (folder / "run.yaml").write_text(json.dumps(options))
 
 
-def run_stock(case, folder, in_float32=False):
+def flags(case, folder, split, updates=UPDATES):
+    size, accumulation = split
+    words = f"--batch-size {size} --grad-accumulation-steps {accumulation} "
+    whole = case.ends_short and updates == UPDATES
+    words += "--epochs 1" if whole else f"--iters {updates * accumulation}"
+    return ["--config", str(folder / "run.yaml"), *words.split()]
+
+
+def run_textbook(case, folder, rows, in_float32=False):
     """What our two files would hold before training, and what they should hold after it."""
-    seen = []
+    args, model, optimizer = textbook.set_up_as(flags(case, folder, case.split))
 
-    def files_of(model):
+    def files():
         apart = dict(tree_flatten(model.trainable_parameters()))
         merges = case.trainable and case.tuning != "full"
         return by_file(apart, merged_weights(model) if merges else apart)
 
-    def train(model, **keywords):
-        # mlx-lm has no --trainable, so this does what its user would do in Python.
-        for path, module in model.named_modules():
-            for key, value in module.items():
-                named = case.trainable and fnmatchcase(f"{path}.{key}", case.trainable)
-                if named and isinstance(value, mx.array) and not key.startswith("_"):
-                    module.unfreeze(keys=key, recurse=False)
-        if in_float32:
-            model.set_dtype(mx.float32)
-        seen.append(files_of(model))
-        trainer.train(model=model, **keywords)
-        seen.append(files_of(model))
-
-    unset = vars(stock.build_parser().parse_args([])) | stock.CONFIG_DEFAULTS
-    options = unset | stock_options(case, folder) | {"adapter_path": str(folder / "stock")}
-    run = rebound(stock.run, train_model=rebound(stock.train_model, train=train))
-    run(SimpleNamespace(**options))
-    return seen
+    if in_float32:
+        model.set_dtype(mx.float32)
+    before = files()
+    textbook.train(model, optimizer, textbook.updates_for(args, rows))
+    return before, files()
 
 
 def by_file(numbered, main):
@@ -167,32 +200,20 @@ def by_file(numbered, main):
 def merged_weights(model):
     """The trained weights, with each adapter merged into its layer."""
     weights = dict(tree_flatten(model.trainable_parameters()))
-    # A merged layer draws initial weights, which must not change the dropout that follows.
-    words = random_words()
     for path, module in model.named_modules():
         if hasattr(module, "fuse"):
             weights = {n: w for n, w in weights.items() if not n.startswith(f"{path}.")}
             weights |= dict(tree_flatten(module.fuse().parameters(), prefix=f".{path}"))
             weights[f"{path}.weight"] = weights[f"{path}.weight"].astype(module.linear.weight.dtype)
-    set_random_key(words)
     return weights
 
 
 def our_runs(case, folder):
     """The arguments of each run of the command."""
-    options = stock_options(case, folder) | {
-        "adapter_path": str(folder / "ours"),
-        "trainable": case.trainable,
-        "zero_stage": case.stage,
-        "offload": case.offload,
-        "lean_state": case.lean,
-        "shares": case.shares,
-    }
-    (folder / "run.yaml").write_text(json.dumps(options))
-    argv = ["--config", str(folder / "run.yaml")]
     if case.stops_after is None:
-        return [argv]
-    return [[*argv, "--iters", str(case.stops_after * case.accumulation)], [*argv, "--resume"]]
+        return [flags(case, folder, case.split)]
+    first = flags(case, folder, case.split, case.stops_after)
+    return [first, [*flags(case, folder, case.later_split), "--resume"]]
 
 
 def distance(first, second):
@@ -227,73 +248,63 @@ def worst(got, want, allowed):
     return max(shares.items(), key=lambda item: item[1])
 
 
-def on_any_rank(condition):
-    return bool(mx.distributed.all_sum(mx.array(int(condition)), stream=mx.cpu))
-
-
 def compare(case, extra_flags=()):
     """On every rank. Rank 0 returns the worst tensor, and its share of the tolerance."""
     print(case, flush=True)
     folder = Path(f"{case.seed}{''.join(extra_flags)}")
-    model = write_zoo_model(folder / "model", case.architecture, case.dtype, case.bits)
-    write_data(case, folder / "data")
-    block = type(model.layers[0])
-    plain_call = block.__call__
-
-    def afresh(run, *args):
-        # offload=all turns compiling off, and checkpointing patches the block's class for good.
-        mx.enable_compile()
-        result = run(*args)
-        block.__call__ = plain_call
-        return result
-
-    start, want = afresh(run_stock, case, folder)
+    write_zoo_model(folder / "model", case.architecture, case.dtype, case.bits, TEMPLATE)
+    rows = write_data(case, folder / "data")
+    write_config(case, folder)
     for argv in our_runs(case, folder):
-        afresh(lora.run, [*argv, *extra_flags])
-    got = want  # Only rank 0 has files.
-    if mx.distributed.init().rank() == 0:
-        numbered = folder / f"ours/{UPDATES * case.accumulation:07d}_adapters.safetensors"
-        got = by_file(mx.load(str(numbered)), mx.load(str(folder / "ours/adapters.safetensors")))
+        mx.enable_compile()  # offload=all turns it off.
+        lora.run([*argv, *extra_flags])
+    if mx.distributed.init().rank():
+        return None
+
+    start, want = run_textbook(case, folder, rows)
+    main = folder / "ours/adapters.safetensors"
+    numbered = max(folder.glob("ours/0*_adapters.safetensors"), default=main)
+    got = by_file(mx.load(str(numbered)), mx.load(str(main)))
     assert {n: (w.dtype, w.shape) for n, w in got.items()} == {
         n: (w.dtype, w.shape) for n, w in want.items()
     }
-
     allowed = tolerances(case, want, start)
-    if case.dtype != "float32" and on_any_rank(worst(got, want, allowed)[1] > 1):
-        # Some gradients keep fewer digits. Measure what the dtype does to stock's own weights,
-        # and allow as much on either side.
-        print("measuring the dtype's effect on stock", flush=True)
-        exact = afresh(run_stock, case, folder, True)[1]
+    if case.dtype != "float32" and worst(got, want, allowed)[1] > 1:
+        # Some gradients keep fewer digits. Measure what the dtype does to the textbook's own
+        # weights, and allow as much on either side.
+        print("measuring the dtype's effect on the textbook", flush=True)
+        exact = run_textbook(case, folder, rows, in_float32=True)[1]
         allowed = {name: allowed[name] + 2 * distance(want[name], exact[name]) for name in want}
     assert worst(start, want, allowed)[1] > 2, "a run that trained nothing would come too near"
     return worst(got, want, allowed)
 
 
 def compare_seeds(seeds):
-    return [compare(draw(seed, mx.distributed.init().size())) for seed in seeds]
+    return [compare(draw(seed)) for seed in seeds]
 
 
-def batches_of_ten(first, last):
-    return [range(start, start + 10) for start in range(first, last, 10)]
+def by_ranks(seeds):
+    """The seeds in tens, each ten with one number of ranks."""
+    for ranks in (1, 2, 3):
+        own = [seed for seed in seeds if draw(seed).ranks == ranks]
+        yield from ((ranks, own[start : start + 10]) for start in range(0, len(own), 10))
 
 
+@pytest.mark.timeout(1000)
 @pytest.mark.parametrize(
     ("ranks", "seeds"),
-    [
-        (2, range(3)),
-        *(slow(2, seeds) for seeds in batches_of_ten(0, 100)),
-        *(slow(1, seeds) for seeds in batches_of_ten(100, 160)),
-    ],
+    [*by_ranks(range(2)), *(slow(*group) for group in by_ranks(range(2, 150)))],
     ids=str,
 )
-def test_random_combinations_give_stocks_weights(ranks, seeds, tmp_path):
-    results = cluster.launch(ranks, compare_seeds, tmp_path, list(seeds), deadline=900)[0]
+def test_random_combinations_give_the_textbooks_weights(ranks, seeds, tmp_path):
+    results = cluster.launch(ranks, compare_seeds, tmp_path, seeds, deadline=900)[0]
     assert len(results) == len(seeds)
-    assert {draw(seed, ranks): found for seed, found in zip(seeds, results) if found[1] > 1} == {}
+    assert [(draw(seed), found) for seed, found in zip(seeds, results) if found[1] > 1] == []
 
 
 def with_a_wrong_rate(dtype, rate):
-    case = replace(draw(2, ranks=1), dtype=dtype, stops_after=None)
+    alone = {"ranks": 1, "shares": None, "row_shares": None, "stops_after": None}
+    case = replace(draw(2), dtype=dtype, architecture="llama", lean=False, stage=2, **alone)
     return compare(case, ["--learning-rate", str(rate * learning_rate(case))])
 
 

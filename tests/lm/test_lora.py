@@ -1,6 +1,7 @@
 """The command `sharded_lm.lora`."""
 
 import json
+import re
 import shutil
 import sys
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from mlx_lm import fuse
 from mlx_lm import lora as stock
-from mlx_lm.tuner import callbacks, trainer
+from mlx_lm.tuner import callbacks
 
 import sharded_lm
 from sharded_lm import lora
@@ -21,7 +22,7 @@ from sharded_lm.planning import auto
 from sharded_lm.training import job
 from sharded_optim import ClusterError
 from sharded_optim.testing import run_ranks
-from tests.support import cluster, models
+from tests.support import cluster, models, textbook
 from tests.support.parity import assert_same_weights, read_files, trainer_run
 from tests.support.tiny_model import DATA, write_model
 
@@ -70,13 +71,14 @@ def stock_run(argv):
     stock.run(SimpleNamespace(**stock.CONFIG_DEFAULTS | given))
 
 
-def test_stage_zero_is_stock_and_the_others_equal_it(flags, model, tmp_path):
+def test_stage_zero_is_stock_and_the_others_are_the_textbook(flags, tmp_path):
     full = "--train --fine-tune-type full"
     run_ranks(2, lambda _: stock_run(flags(full, "stock")))
-    want, start = saved(tmp_path / "stock"), read_files(model)["model.safetensors"][1]
+    start, right, _ = textbook.command(flags(full))
     for stage in range(4):
         on_ranks(flags(f"{full} --zero-stage {stage}", f"stage{stage}"))
-        assert_same_weights(saved(tmp_path / f"stage{stage}"), want, start, 1e-3 if stage else 0)
+        want, tolerance = (right, 1e-3) if stage else (saved(tmp_path / "stock"), 0)
+        assert_same_weights(saved(tmp_path / f"stage{stage}"), want, start, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -96,24 +98,16 @@ def test_output_generates_and_fuses_in_stock_mlx_lm(kind, flags, model, tmp_path
     assert np.abs(merged - base).max() > 1e-2
 
 
-def test_trainable_gives_the_weights_of_stocks_trainer_on_the_same_parameters(
-    flags, model, tmp_path, monkeypatch
-):
-    def thawing(model, **keywords):
-        model.model.embed_tokens.unfreeze()
-        trainer.train(model=model, **keywords)
-
-    monkeypatch.setattr(stock, "train", thawing)
+def test_trainable_gives_the_textbooks_weights_on_the_same_parameters(flags, model, tmp_path):
     base = read_files(model)["model.safetensors"][1]
-    full = "--train --fine-tune-type full"
-    run_ranks(2, lambda _: stock_run(flags(full, "stock")))
-    on_ranks(flags(f"{full} --trainable model.embed_tokens"))
+    full = flags("--train --fine-tune-type full --trainable model.embed_tokens")
+    on_ranks(full)
     assert "model.embed_tokens.weight" in saved(tmp_path / "out")
-    assert_same_weights(saved(tmp_path / "out"), saved(tmp_path / "stock"), base)
+    assert_same_weights(saved(tmp_path / "out"), textbook.command(full)[1], base)
     # With adapters, the main file has them merged, and the numbered ones have them as they are.
-    lora.run(flags("--train --trainable *.embed_tokens --save-every 3", "mixed"))
-    stock_run(flags("--train", "raw"))
-    raw, files = saved(tmp_path / "raw"), read_files(tmp_path / "mixed")
+    mixed = flags("--train --trainable *.embed_tokens --save-every 3", "mixed")
+    lora.run(mixed)
+    raw, files = textbook.command(mixed)[1], read_files(tmp_path / "mixed")
     merged = {name: base[name] for name in files["adapters.safetensors"][1]}
     for name in merged:
         layer = name.removesuffix("weight")
@@ -159,18 +153,23 @@ def test_train_writes_a_folder_that_mlx_lm_loads(kind, stage, model, tmp_path):
     assert set(dropouts) == (set() if kind == "mixed" else {0.75})
 
 
-def test_test_loss_is_stocks_with_and_without_training(flags, capsys):
-    def loss(run, more):
+def test_the_test_loss_is_the_textbooks_with_and_without_training(flags, model, tmp_path, capsys):
+    def loss(more, run=lora.run):
         run_ranks(2, lambda _: run(flags(f"--test --test-batches -1 {more}")))
-        (line,) = [line for line in capsys.readouterr().out.splitlines() if "Test loss" in line]
-        return line
+        return float(re.search(r"Test loss ([\d.]+),", capsys.readouterr().out)[1])
 
-    untrained = loss(stock_run, "--adapter-path=")
-    assert loss(lora.run, "--adapter-path=") == untrained
-    trained = loss(lora.run, "--train")
-    assert trained == loss(stock_run, "") != untrained
-    for stage in ("0", "1", "3", "auto", "3 --memory-budget 1GB"):
-        assert loss(lora.run, f"--zero-stage {stage}") == trained
+    def right(**adapters):
+        rows = textbook.text_rows(model, DATA / "test.jsonl")
+        return pytest.approx(
+            textbook.mean_loss(mlx_lm.load(str(model), **adapters)[0], rows), abs=6e-4
+        )
+
+    assert loss("--adapter-path=") == right()
+    trained = loss("--train")
+    assert trained == right(adapter_path=str(tmp_path / "out")) and trained != right()
+    for stage in ("1", "3", "auto", "3 --memory-budget 1GB"):
+        assert loss(f"--zero-stage {stage}") == trained
+    assert loss("--zero-stage 0") == loss("", stock_run) != trained
 
 
 def test_reports_go_to_the_service_once_and_to_the_metrics_file(flags, tmp_path, monkeypatch):
@@ -199,7 +198,9 @@ def test_reports_go_to_the_service_once_and_to_the_metrics_file(flags, tmp_path,
     [
         ("", "--train or --test"),
         ("--train --zero-stag 2", "did you mean --zero-stage?"),
-        ("--train --batch-size 3", "use 2 or 4"),
+        ("--train --zero-stage 0 --batch-size 3", "use 2 or 4"),
+        ("--train --zero-stage 0 --train-on replies", "replies needs zero_stage 1, 2 or 3"),
+        ("--train --mask-prompt --train-on all", "drop one"),
         ("--train --model ./no/such", "there is no folder"),
         ("--train --data ./no/such", "there is no folder"),
         ("--train --zero-stage 0 --resume", "resume needs zero_stage 1, 2 or 3"),
@@ -283,10 +284,11 @@ def test_only_rank_zero_prints_and_writes(flags, tmp_path):
 
 
 def test_an_error_is_one_line_and_a_failure_on_every_real_rank(flags, tmp_path):
-    for outcome in cluster.outcomes(2, [*COMMAND, *flags("--train --batch-size 3")], tmp_path):
+    for outcome in cluster.outcomes(2, [*COMMAND, *flags("--train --row-shares 1")], tmp_path):
         assert outcome.status == 1
         assert outcome.output.splitlines() == [
-            "sharded_lm.lora: error: batch_size 3 cannot be split evenly over 2 ranks; use 2 or 4"
+            "sharded_lm.lora: error: row_shares needs a number above 0 for each of 2 ranks, "
+            "not [1.0]"
         ]
 
 

@@ -17,7 +17,7 @@ _FOR_TRANSFORMERS = {
 }
 
 
-def write_zoo_model(folder, name, dtype="float32", bits=None):
+def write_zoo_model(folder, name, dtype="float32", bits=None, template=None):
     """Writes the architecture `name` into `folder`, and returns the model.
 
     With `bits`, the layers that `mlx_lm.convert` would quantize are quantized. The tokenizer reads
@@ -37,5 +37,6 @@ def write_zoo_model(folder, name, dtype="float32", bits=None):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     words.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w0"}
+    settings |= {"chat_template": template} if template else {}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return model

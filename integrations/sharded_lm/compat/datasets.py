@@ -4,7 +4,12 @@ import hashlib
 import json
 from typing import Any
 
-from mlx_lm.tuner.datasets import CacheDataset
+from mlx_lm.tuner.datasets import (
+    CacheDataset,
+    ChatDataset,
+    CompletionsDataset,
+    ConcatenatedDataset,
+)
 
 
 def digest_of(dataset: Any, *settings: Any) -> str | None:
@@ -12,8 +17,6 @@ def digest_of(dataset: Any, *settings: Any) -> str | None:
 
     None for an unknown kind of data set.
     """
-    if isinstance(dataset, CachedRows):
-        dataset = dataset._data
     while type(dataset).__module__ == CacheDataset.__module__:
         settings += tuple(v for v in vars(dataset).values() if isinstance(v, str | bool))
         dataset = dataset._data
@@ -31,45 +34,13 @@ def digest_of(dataset: Any, *settings: Any) -> str | None:
     return digest.hexdigest()
 
 
-class CachedRows(CacheDataset):
-    """A `CacheDataset` whose subclass tokenizes. The trainer sorts it as it does any other."""
-
-    _proc_data: list[Any]
-
-    def __getitem__(self, index: int) -> Any:
-        if self._proc_data[index] is None:
-            self._proc_data[index] = self.tokenize(index)
-        return self._proc_data[index]
-
-    def tokenize(self, index: int) -> tuple[Any, int]:
-        """The row's tokens, and how many of them are masked."""
-        raise NotImplementedError
-
-
-class WatchedTokenizer:
-    """Stands for the tokenizer in mlx-lm's data sets, and remembers its last two chats.
-
-    Under `mask_prompt` mlx-lm renders the whole chat and then its prompt, and tells only the
-    prompt's length. With both at hand we can check the mask without tokenizing again.
-    """
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._messages: list[Any] = [[], []]
-        self.prompt_tokens: list[int] = []
-        # Text rows need these for every row, and `__getattr__` is slow.
-        self.encode, self.eos_token_id = tokenizer.encode, tokenizer.eos_token_id
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
-
-    def apply_chat_template(self, messages: Any, **options: Any) -> list[int]:
-        self._messages = [self._messages[1], messages]
-        tokens: list[int] = self._tokenizer.apply_chat_template(messages, **options)
-        self.prompt_tokens = tokens
-        return tokens
-
-    @property
-    def whole_chat(self) -> Any:
-        """The messages of the masked row that was tokenized last."""
-        return self._messages[0]
+def row_and_fields(dataset: Any, index: int) -> tuple[dict[str, Any], str, list[str]]:
+    """A row as its file has it, the name of its format, and the fields that this reads."""
+    row = dataset[index]
+    if isinstance(dataset, ConcatenatedDataset):
+        dataset = dataset._data[row["_dataset"]]
+    if isinstance(dataset, CompletionsDataset):
+        return row, "completions", [dataset.prompt_key, dataset.completion_key]
+    if isinstance(dataset, ChatDataset):
+        return row, "chat", [dataset.chat_key]
+    return row, "text", [dataset.text_key]

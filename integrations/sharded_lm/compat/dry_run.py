@@ -1,7 +1,6 @@
 """mlx-lm's own set-up and trainer, stopped before they compute anything."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,21 +9,22 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
-from mlx_lm import lora, utils
+from mlx_lm import utils
 from mlx_lm.tuner import trainer
 
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.recurrence import recurrence_that_fits
 from sharded_lm.compat.reuse import rebound, upstream_changed, varied
-
-_PRINTING = ("print_lora_run_header", "print_trainable_parameters", "save_config")
+from sharded_lm.compat.trainer import set_up
 
 
 class _Compiled(Exception):
     """Leaves the trainer with its compiled step, and the state that the step captures."""
 
 
-def set_up(folder: Path, tensors: dict[str, mx.array], args: SimpleNamespace) -> dict[str, Any]:
+def set_up_on_paper(
+    folder: Path, tensors: dict[str, mx.array], args: SimpleNamespace
+) -> dict[str, Any]:
     """The keywords that `mlx_lm.lora` would give its trainer, if the files held `tensors`."""
     load = rebound(
         utils.load_model,
@@ -33,12 +33,7 @@ def set_up(folder: Path, tensors: dict[str, mx.array], args: SimpleNamespace) ->
     )
     trust = {"trust_remote_code": True} if args.trust_remote_code else {}
     model, _ = load(folder, lazy=True, **trust)
-    keywords: dict[str, Any] = {}
-    quiet = {name: lambda *_: None for name in _PRINTING if hasattr(lora, name)}
-    with tempfile.TemporaryDirectory() as scratch:
-        args = varied(args, adapter_path=scratch, resume_adapter_file=None)
-        rebound(lora.train_model, train=keywords.update, **quiet)(args, model, [], [])
-    return keywords
+    return set_up(model, args, quiet=True)
 
 
 def tensors_from_config(folder: Path) -> dict[str, mx.array]:

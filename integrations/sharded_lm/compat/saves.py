@@ -36,18 +36,11 @@ _REFUSED_OPTIONS = {
 _servers: "weakref.WeakKeyDictionary[Any, _Server]" = weakref.WeakKeyDictionary()
 
 
-class Period(int):
-    """An int for which `it % self` is `remainder(it)`."""
+class _Never(int):
+    """As `steps_per_save`: whoever called the trainer does the saving, and leaves it in time."""
 
-    remainder: Callable[[int], int]
 
-    def __new__(cls, value: int, remainder: Callable[[int], int]) -> "Period":
-        self = super().__new__(cls, value)
-        self.remainder = remainder
-        return self
-
-    def __rmod__(self, iteration: int) -> int:
-        return self.remainder(iteration)
+NEVER = _Never(sys.maxsize)
 
 
 class _SavePeriod(int):
@@ -142,11 +135,11 @@ def attach(optimizer: ShardedOptimizer, frame: FrameType) -> None:
     if getattr(args, "grad_checkpoint", False) and not handle.cluster.rank and handle.has_dropout():
         warn(
             "grad_checkpoint draws a new dropout mask in backward, so the gradients do not match "
-            "the loss, with or without sharding. Turn off one of the two."
+            "the loss, with or without sharding. Use sharded_lm.train, which keeps the masks."
         )
     # With a disk, the ranks meet before a save, so that none follows a fault on any of them.
     served = handle.has_placeholders or (handle.offloads and asks_when_to_save(frame.f_code))
-    if served and not isinstance(args.steps_per_save, Period):
+    if served and args.steps_per_save is not NEVER:
         _servers[optimizer] = _Server(handle, frame)
         if handle.has_placeholders:
             handle.filter_parameters(_servers[optimizer])

@@ -6,37 +6,13 @@ to finish its batches waits for the last, and Metal kills a GPU that waits five 
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any
 
 import mlx.core as mx
 
 from sharded_optim.integration import Cluster, Handle, StepListener
 
-# As `evaluate`'s number of batches: it draws until there are no more.
-ALL_BATCHES = -1
 _EVALUATE = ("mlx_lm.tuner.trainer", "evaluate")
-
-
-def limited(
-    iterate_batches: Callable[..., Iterator[Any]], count: int
-) -> Callable[..., Iterator[Any]]:
-    """Only as many batches as `evaluate` would draw if it were told `count`."""
-    limit = None if count == ALL_BATCHES else max(0, count)
-    return lambda **options: islice(iterate_batches(**options), limit)
-
-
-def ending_in_a_meeting(
-    iterate_batches: Callable[..., Iterator[Any]], cluster: Cluster
-) -> Callable[..., Iterator[Any]]:
-    """For an `evaluate` that is told ALL_BATCHES, and so asks for one more than there are."""
-
-    def batches(**options: Any) -> Iterator[Any]:
-        yield from iterate_batches(**options)
-        cluster.meet("the end of validation")
-
-    return batches
 
 
 def keep_in_step(handle: Handle) -> None:

@@ -1,4 +1,4 @@
-"""`sharded_lm.loss`: mlx-lm's `default_loss`, a chunk of tokens at a time.
+"""`sharded_lm.loss`: the mean cross-entropy of a batch's targets, a chunk of tokens at a time.
 
 Each chunk's gradients are made in the forward pass, while its logits are there. So nothing is
 computed twice.
@@ -18,15 +18,11 @@ from sharded_optim.integration import as_call_of, side_by_side, tracing, with_vj
 
 
 class Batch:
-    """One of mlx-lm's batches, whose mean loss counts `weight` times."""
+    """Padded rows of tokens. Each target's cross-entropy, times `share`, adds to the loss."""
 
-    def __init__(self, tokens: mx.array, lengths: mx.array, weight: mx.array | float = 1.0) -> None:
+    def __init__(self, tokens: mx.array, is_target: mx.array, share: mx.array) -> None:
         self.inputs, self.targets = tokens[:, :-1], tokens[:, 1:]
-        positions = mx.arange(1, self.targets.shape[1] + 1)
-        self.mask = (positions >= lengths[:, :1]) & (positions <= lengths[:, 1:])
-        self.count = self.mask.sum()
-        # What each target's cross-entropy adds to the loss.
-        self.share = weight / mx.maximum(self.count, 1)
+        self.mask, self.share = is_target[:, 1:], share
 
     def plain_loss(self, logits: mx.array) -> mx.array:
         each: mx.array = nn.losses.cross_entropy(logits, self.targets) * self.mask
@@ -34,28 +30,35 @@ class Batch:
 
 
 def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
-    """The mean cross-entropy of the batch's targets, and their number, as `default_loss` gives.
+    """The mean cross-entropy of the targets of one of mlx-lm's batches, and their number.
 
-    It never holds all the logits. For a model where it cannot prove that this gives the same
-    result, it warns once and holds them. A batch with no target has the loss 0, not NaN.
+    Unlike `default_loss`, it does not take the padding after a row for a target, and it never holds
+    all the logits. For a model where it cannot prove that this gives the same result, it warns once
+    and holds them. A batch with no target has the loss 0, not NaN.
     """
-    only = Batch(batch, lengths)
-    total, _ = losses(model, [only])
-    return total, only.count
+    positions = mx.arange(batch.shape[1])
+    is_target = (positions >= mx.maximum(lengths[:, :1], 1)) & (positions < lengths[:, 1:])
+    count = is_target.sum()
+    return total_loss(model, [Batch(batch, is_target, 1 / mx.maximum(count, 1))]), count
 
 
-def losses(model: Module, batches: Sequence[Batch]) -> tuple[mx.array, list[mx.array]]:
-    """The sum of the batches' losses, and each of them. Only the sum has a gradient.
+def loss_of_pass(
+    model: Module, batches: Sequence[tuple[mx.array, mx.array]], share: mx.array
+) -> tuple[mx.array, mx.array]:
+    """As the trainer's `loss`, for micro-batches of tokens and whether each is a target."""
+    count = mx.stack([is_target.sum() for _, is_target in batches]).sum()
+    return total_loss(model, [Batch(*batch, share) for batch in batches]), count
 
-    Several go through each unit together, which needs tiles.
-    """
+
+def total_loss(model: Module, batches: Sequence[Batch]) -> mx.array:
+    """Several batches go through each unit together, which needs tiles."""
     split = Splitter(model)
 
-    def plain(all_logits: Sequence[mx.array]) -> tuple[mx.array, list[mx.array]]:
+    def plain(all_logits: Sequence[mx.array]) -> mx.array:
         each = [batch.plain_loss(logits) for batch, logits in zip(batches, all_logits)]
-        return sum(each[1:], each[0]), list(map(mx.stop_gradient, each))
+        return sum(each[1:], each[0])
 
-    def run() -> tuple[mx.array, list[mx.array]]:
+    def run() -> mx.array:
         found = side_by_side(model, [partial(split, batch.inputs) for batch in batches])
         heads = [head for head in found if isinstance(head, Head)]
         if len(heads) < len(found):
@@ -66,7 +69,7 @@ def losses(model: Module, batches: Sequence[Batch]) -> tuple[mx.array, list[mx.a
 
     if not split.possible:
         return plain([model(batch.inputs) for batch in batches])
-    result: tuple[mx.array, list[mx.array]] = as_call_of(model, run)
+    result: mx.array = as_call_of(model, run)
     return result
 
 
@@ -74,19 +77,17 @@ def _total(targets: mx.array, mask: mx.array, logits: mx.array) -> mx.array:
     return (cross_entropy(logits, targets) * mask).sum()
 
 
-def _values(heads: Sequence[Head], batches: Sequence[Batch]) -> tuple[mx.array, list[mx.array]]:
+def _values(heads: Sequence[Head], batches: Sequence[Batch]) -> mx.array:
     chunks, each = Chunks(heads[0], sum(batch.inputs.size for batch in batches)), []
     for head, batch in zip(heads, batches):
         total = mx.array(0.0)
         for hidden, inputs, *rest in chunks.cut(head.hidden, *_columns(batch)):
             total = total + chunks.value(partial(_total, *rest), hidden, inputs)
         each.append(total * batch.share)
-    return sum(each[1:], each[0]), each
+    return sum(each[1:], each[0])
 
 
-def _with_gradients(
-    heads: Sequence[Head], batches: Sequence[Batch], training: bool
-) -> tuple[mx.array, list[mx.array]]:
+def _with_gradients(heads: Sequence[Head], batches: Sequence[Batch], training: bool) -> mx.array:
     """The heads differ only in their hidden states, so the first one's weights serve them all."""
     chunks = Chunks(heads[0], sum(batch.inputs.size for batch in batches))
     # A float16 model's loss scale arrives only in backward. Until then its gradients are those of
@@ -116,7 +117,7 @@ def _with_gradients(
 
     weights = [heads[0].weights[place] for place in chunks.to_weights]
     primals = [*(head.hidden for head in heads), *weights]
-    return with_vjp(primals, [sum(each[1:], each[0])], vjp)[0], each
+    return with_vjp(primals, [sum(each[1:], each[0])], vjp)[0]
 
 
 def _columns(batch: Batch) -> list[mx.array]:

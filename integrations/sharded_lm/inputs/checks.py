@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 
 from sharded_lm.inputs.errors import InputError
@@ -45,33 +45,32 @@ def check_adapters(args: SimpleNamespace) -> None:
 
 
 def check_batch_size(batch_size: int, ranks: int) -> None:
-    """The batch is split over the ranks, so they must divide it."""
+    """mlx-lm splits a batch evenly over the ranks."""
     if batch_size % ranks:
         below = batch_size - batch_size % ranks
         sizes = f"{below} or {below + ranks}" if below else str(ranks)
         raise InputError(
-            f"batch_size {batch_size} cannot be split evenly over {ranks} ranks; use {sizes}"
+            f"at stage 0, batch_size {batch_size} cannot be split evenly over {ranks} ranks; use "
+            f"{sizes}"
         )
 
 
-def rows_by_rank(batch_size: int, ranks: int, shares: Sequence[float] | None) -> list[int]:
-    """Each rank's rows of a batch: as near to its share as can be, and one or more."""
-    if shares is None:
-        check_batch_size(batch_size, ranks)
-        return [batch_size // ranks] * ranks
-    if not OPTIONS["row_shares"].accepts(shares) or len(shares) != ranks:
+def check_row_shares(shares: Sequence[float] | None, ranks: int) -> None:
+    if shares is not None and (not OPTIONS["row_shares"].accepts(shares) or len(shares) != ranks):
         raise InputError(
             f"row_shares needs a number above 0 for each of {ranks} ranks, not {shares}"
         )
-    if batch_size < ranks:
-        raise InputError(f"batch_size {batch_size} leaves some of {ranks} ranks no row; raise it")
-    wanted = [batch_size * share / sum(shares) for share in shares]
-    rows = [max(1, int(count)) for count in wanted]
-    while lack := batch_size - sum(rows):
-        step = 1 if lack > 0 else -1
-        able = (rank for rank in range(ranks) if rows[rank] + step > 0)
-        rows[max(able, key=lambda rank: step * (wanted[rank] - rows[rank]))] += step
-    return rows
+
+
+def settle_train_on(args: SimpleNamespace, given: Collection[str]) -> None:
+    """`mask_prompt` is mlx-lm's name for one value of `train_on`. Make the two agree."""
+    if args.mask_prompt and "train_on" not in given:
+        args.train_on = "last_reply"
+    if args.mask_prompt and args.train_on == "all":
+        raise InputError("mask_prompt means train_on: last_reply, and train_on is all; drop one")
+    if args.zero_stage == 0 and args.train_on == "replies":
+        raise InputError("train_on: replies needs zero_stage 1, 2 or 3; stage 0 is stock mlx-lm")
+    args.mask_prompt = args.train_on == "last_reply"
 
 
 def check_updates(args: SimpleNamespace) -> None:

@@ -15,8 +15,8 @@ from mlx_lm.tuner.datasets import create_dataset, load_dataset
 
 from sharded_lm.compat.datasets import digest_of
 from sharded_lm.inputs.errors import InputError, nearest, printable, quote
+from sharded_lm.inputs.formats import Format
 from sharded_lm.inputs.jsonl import Row, read_rows
-from sharded_lm.inputs.rows import Format
 from sharded_optim.integration import warn
 
 SPLITS = ("train", "valid", "test")
@@ -91,10 +91,17 @@ def datasets(
     return train, valid, test
 
 
+def rows_in_epochs(epochs: float, rows: int) -> int:
+    return max(1, math.ceil(round(epochs * rows, 6)))
+
+
 def iters_for(args: SimpleNamespace, rows: int) -> int:
     """`epochs` as iterations, rounded up to a whole update."""
-    batches, accumulation = args.epochs * (rows // args.batch_size), args.grad_accumulation_steps
-    return int(max(1, math.ceil(round(batches / accumulation, 6))) * accumulation)
+    if args.zero_stage == 0:  # mlx-lm never draws the rows that do not fill a batch.
+        rows -= rows % args.batch_size
+    accumulation: int = args.grad_accumulation_steps
+    updates = rows_in_epochs(args.epochs, rows) / (args.batch_size * accumulation)
+    return math.ceil(float(updates)) * accumulation
 
 
 def _is_hub_name(data: str) -> bool:
@@ -147,26 +154,22 @@ def _read_split(folder: Path, split: str, args: SimpleNamespace, records: Record
             records.sources[split] = Source(path, form)
         row, source = form.tidy(row), records.sources[split]
         roles_were_known = form.unknown_role is None
-        if form.oddity(row) or not rows:
+        if form.is_odd(row) or not rows:
             source.odd.append(len(rows))
         if roles_were_known and form.unknown_role is not None:
             warn(
                 f"{printable(str(path))}:{number} has the role {quote(form.unknown_role)}. It is "
-                "left as written, as in mlx_lm.lora, but a chat template may drop such a message. "
-                "The usual roles are system, user, assistant and tool."
+                "left as written, and is not taken for a reply. The usual roles are system, "
+                "user, assistant and tool."
             )
         source.lines.append(number)
         rows.append(row)
     if not rows and split != "valid":  # mlx-lm trains without validation.
         raise InputError(_no_rows(path, split))
     draws = args.test_batches if split == "test" else args.epochs or args.iters > 0
-    if draws and (split != "valid" or args.val_batches) and 0 < len(rows) < args.batch_size:
+    in_use = draws and (split != "valid" or args.val_batches)
+    if args.zero_stage == 0 and in_use and 0 < len(rows) < args.batch_size:
         raise InputError(
-            f"{path}: a batch needs {args.batch_size} rows and the file has {len(rows)}; "
-            "add rows or lower batch_size"
-        )
-    if form and form.odd_case:
-        warn(
-            f"{printable(str(path))} has {form.odd_case}. It is left as written, as in "
-            "mlx_lm.lora, but chat templates know it only in lower case."
+            f"{path}: at stage 0 a batch needs {args.batch_size} rows and the file has "
+            f"{len(rows)}; add rows or lower batch_size"
         )

@@ -20,8 +20,12 @@ _TOO_DEEP = f"nested over the limit of {MAX_DEPTH} levels; flatten it"
 
 def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
     """Each row with its line number."""
+    is_first = True
     for number, line in read_lines(path, max_bytes=MAX_BYTES, max_line=MAX_LINE):
         if line.strip():
+            if is_first and line.lstrip().startswith("["):
+                raise InputError(f"{path}:{number}: the file holds a JSON array; {_ONE_A_LINE}")
+            is_first = False
             try:
                 row = _parse(line.rstrip())
             except InputError as error:

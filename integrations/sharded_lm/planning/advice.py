@@ -1,27 +1,18 @@
 """Which options would make a run fit, and how long its rows may be."""
 
 import math
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from sharded_lm.compat.reuse import varied
 from sharded_lm.planning.flags import as_flags
-from sharded_lm.planning.outline import PAD
+from sharded_lm.planning.micro_batches import PAD
 from sharded_lm.planning.planner import MARGIN, Choice, Planner
 
 Advice = tuple[SimpleNamespace, Choice]
 
 _MOST_RANKS = 1024
-_ADVISED = (
-    "batch_size",
-    "grad_accumulation_steps",
-    "grad_checkpoint",
-    "master_dtype",
-    "lean_state",
-    "offload",
-    "row_shares",
-)
+_ADVISED = ("master_dtype", "lean_state", "offload", "row_shares")
 # The longest row is found to within this factor.
 _CLOSE = 1.05
 # Where memory grows with a row's square, a line says little of rows that are much longer.
@@ -32,7 +23,7 @@ def advise(planner: Planner, args: SimpleNamespace, add_machines: bool = True) -
     """The options nearest to `args` under which a set-up fits."""
     if choice := planner.choose(args, planner.stages(args)):
         return args, choice
-    changes: list[dict[str, Any]] = [{}]
+    changes: list[dict[str, Any]] = []
     if not args.lean_state and args.master_dtype != "model":
         # Lean state comes first, because it loses less than having no masters does.
         changes += [{"lean_state": True}, {"master_dtype": "model"}]
@@ -40,17 +31,11 @@ def advise(planner: Planner, args: SimpleNamespace, add_machines: bool = True) -
         # The disk comes last, because each update then wears it.
         changes.append({"offload": "all"})
     for change in changes:
-        first, *rest = _leaner(varied(args, **change))
-        if not _state_fits(planner, first):
-            continue
-        if change and (choice := planner.choose(first, planner.stages(first))):
-            return first, choice
-        # A choice takes many traces to find that nothing fits, and this takes one.
-        if _load(planner, planner.leanest(rest[-1])) > 1:
-            continue
-        for rung in rest:
-            if choice := planner.choose(rung, planner.stages(rung)):
-                return rung, choice
+        changed = varied(args, **change)
+        # A choice takes many traces to find that nothing fits, and these take one or two.
+        may_fit = _state_fits(planner, changed) and _load(planner, planner.leanest(changed)) <= 1
+        if may_fit and (choice := planner.choose(changed, planner.stages(changed))):
+            return changed, choice
     return (
         _more_ranks(planner, varied(args, shares=None, row_shares=None)) if add_machines else None
     )
@@ -60,16 +45,6 @@ def rounds_more(args: SimpleNamespace, other: SimpleNamespace) -> bool:
     """Whether `args` hold the training state in fewer bits than the `other` do."""
     drops_masters = args.master_dtype == "model" and other.master_dtype != "model"
     return drops_masters or (args.lean_state and not other.lean_state)
-
-
-def regroups(args: SimpleNamespace, other: SimpleNamespace) -> bool:
-    """Whether other rows share a mean of the loss, so that tokens are weighted differently."""
-
-    def rows_in_a_mean(own: SimpleNamespace) -> int:
-        rows: int = own.batch_size if own.row_shares else own.batch_size // own.ranks
-        return rows
-
-    return args.batch_size != other.batch_size or rows_in_a_mean(args) != rows_in_a_mean(other)
 
 
 def _state_fits(planner: Planner, args: SimpleNamespace) -> bool:
@@ -87,12 +62,11 @@ def flags_for(args: SimpleNamespace, advised: SimpleNamespace) -> list[str]:
 
 def longest_row(planner: Planner, args: SimpleNamespace) -> int:
     """The most tokens that fit with the leanest micro-batches, up to the model's limit, or 0."""
-    *_, args = _leaner(args)
     most = planner.outline.most_tokens()
     loads: dict[int, float] = {}
     # The longest row known to fit, and the shortest known not to.
     fits, fails = 0, most + 1
-    tokens = min(most, planner.batch(args)[0].shape[1])
+    tokens = min(most, planner.shape(args)[1])
     while fits < tokens < fails:
         loads[tokens] = _load(planner, planner.leanest(varied(args, tokens=tokens)))
         if loads[tokens] <= 1:
@@ -134,25 +108,11 @@ def _load(planner: Planner, args: SimpleNamespace) -> float:
     return MARGIN * max(sum(peaks) / sum(budgets), *(r / b for r, b in zip(rests, budgets)))
 
 
-def _leaner(args: SimpleNamespace) -> Iterator[SimpleNamespace]:
-    """`args`, then with checkpointing, then with ever smaller micro-batches for one update."""
-    yield args
-    micro = 1 if args.row_shares else args.batch_size // args.ranks
-    for parts in range(1, micro + 1):
-        if micro % parts:
-            continue
-        accumulation = args.grad_accumulation_steps * parts
-        changes = {"batch_size": args.batch_size // parts, "grad_accumulation_steps": accumulation}
-        yield varied(args, grad_checkpoint=True, **changes)
-
-
 def _more_ranks(planner: Planner, args: SimpleNamespace) -> Advice | None:
-    rows = args.batch_size * args.grad_accumulation_steps
     ranks = args.ranks
     room = min(planner.budgets(args)) / MARGIN
     while ranks <= _MOST_RANKS:
-        lean = varied(args, ranks=ranks, batch_size=ranks, grad_checkpoint=True)
-        lean.grad_accumulation_steps = max(1, round(rows / ranks))
+        lean = varied(args, ranks=ranks)
         if choice := planner.choose(lean, planner.stages(lean)):
             return lean, choice
         # The shards fall as 1/ranks, and the rest of the peak stays.

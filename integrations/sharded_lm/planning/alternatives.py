@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from sharded_lm.compat.reuse import varied
-from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.planning.advice import advise, rounds_more
 from sharded_lm.planning.pace import NAMED_LINKS
 from sharded_lm.planning.planner import Choice, Planner
@@ -55,7 +54,7 @@ def _subsets(planner: Planner, args: SimpleNamespace) -> list[list[int]]:
     fastest = max(by_memory, key=speeds.__getitem__)
     subsets = [[machine] for machine in dict.fromkeys([by_memory[0], fastest])]
     half = args.ranks // 2
-    if half > 1 and args.batch_size % half == 0:
+    if half > 1:
         subsets.append(sorted(by_memory[:half]))
     return subsets
 
@@ -83,9 +82,9 @@ def _changes(base: Way) -> Iterator[Way]:
         return
     if not args.row_shares:
         speeds = [own.tflops for own in planner.speeds(args)]
-        rows = rows_by_rank(args.batch_size, args.ranks, speeds)
-        if len(set(rows)) > 1:
-            yield way("row shares", planner, varied(args, row_shares=rows))
+        by_speed = varied(args, row_shares=[float(f"{speed:.2g}") for speed in speeds])
+        if len(set(planner.sizes(by_speed).rows)) > 1:
+            yield way("row shares", planner, by_speed)
     if planner.link_rate < NAMED_LINKS["thunderbolt"]:
         cabled = copy.copy(planner)
         cabled.link_rate = NAMED_LINKS["thunderbolt"]

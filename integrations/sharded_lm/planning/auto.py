@@ -135,6 +135,11 @@ def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> lis
         )
     if choice.tile_tokens and not args.tile_tokens:
         lines.append(f"blocks take tiles of {choice.tile_tokens:,} tokens")
+    if choice.micro_batch:
+        rows = "1 row" if choice.micro_batch == 1 else f"{choice.micro_batch} rows"
+        lines.append(f"a pass takes {rows} of the longest at a time, as more do not fit")
+    if choice.grad_checkpoint and not args.grad_checkpoint:
+        lines.append("blocks are computed again in backward, to save memory")
     if choice.fold > 1:
         lines.append(f"{choice.fold} micro-batches at a time go through each block together")
     if choice.kept_units:

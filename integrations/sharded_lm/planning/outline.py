@@ -3,7 +3,6 @@
 import contextlib
 import heapq
 import json
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,12 +14,15 @@ import huggingface_hub as hub
 import mlx.core as mx
 from mlx_lm import lora, utils
 
-from sharded_lm.compat.dry_run import set_up, tensors_from_config
+from sharded_lm.compat.dry_run import set_up_on_paper, tensors_from_config
 from sharded_lm.compat.hub import NetworkError, folder_of
 from sharded_lm.compat.reuse import varied
 from sharded_lm.inputs import data
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.trainable import unfreeze
+from sharded_lm.planning.micro_batches import padded
+from sharded_lm.rows.sequence import Row
+from sharded_lm.rows.split import Split, load_splits
 
 _DTYPES = {"BOOL": mx.bool_, "BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32}
 _DTYPES |= {f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)}
@@ -28,8 +30,6 @@ _DTYPES |= {f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)}
 _DTYPES |= {"F8_E4M3": mx.uint8, "F8_E8M0": mx.uint8}
 _ROWS_TOKENIZED, _ROWS_SAMPLED = 2000, 500
 _MOST_TOKENS = 2**17
-# mlx-lm pads a batch to one more than a multiple of this.
-PAD = 32
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,13 @@ class Rows:
     sample: Sequence[int] = ()
     training: int = 0
     validation: int = 0
+    # The mean number in a row. A template that rewrites earlier turns makes several of a chat.
+    sequences: float = 1.0
 
     def usual(self, limit: int) -> int | None:
-        """The mean length of a batch. mlx-lm puts rows of like lengths together."""
-        padded = [min(limit, 1 + PAD * math.ceil(length / PAD)) for length in self.sample]
-        return round(statistics.mean(padded)) if padded else None
+        """The mean length of a padded row."""
+        lengths = [padded(length, limit) for length in self.sample]
+        return round(statistics.mean(lengths)) if lengths else None
 
     def share_within(self, tokens: int) -> float | None:
         if not (self.longest and self.sample):
@@ -97,7 +99,7 @@ class Outline:
 
     def build(self, args: SimpleNamespace) -> dict[str, Any]:
         """The keywords that `mlx_lm.lora` would give its trainer. Nothing is evaluated."""
-        keywords = set_up(self.folder, self.tensors(), args)
+        keywords = set_up_on_paper(self.folder, self.tensors(), args)
         unfreeze(keywords["model"], args.trainable)
         return keywords
 
@@ -105,25 +107,28 @@ class Outline:
         if args.data == lora.CONFIG_DEFAULTS["data"] and not getattr(args, "hf_dataset", None):
             return Rows()
         args = varied(args, train=True, test=False)
-        tokenizer = utils.load_tokenizer(self.folder, {"trust_remote_code": args.trust_remote_code})
-        training, validation, _ = data.datasets(args, data.read(args), tokenizer)
-        longest = max(_lengths(training, _longest_rows(training)), default=1)
-        evenly = range(0, len(training), max(1, len(training) // _ROWS_SAMPLED))
-        sample = _lengths(training, evenly)
-        return Rows(longest, sample, len(training), len(validation))
+        trust = {"trust_remote_code": args.trust_remote_code}
+        tokenizer = utils.load_tokenizer(self.folder, trust, self.config.get("eos_token_id"))
+        training, validation, _ = load_splits(args, data.read(args), tokenizer, None)
+        longest = max((row.length for row in _read(training, _longest_rows(training))), default=1)
+        rows = _read(training, range(0, len(training), max(1, len(training) // _ROWS_SAMPLED)))
+        sample = [row.length for row in rows]
+        sequences = statistics.mean([max(1, len(row.sequences)) for row in rows] or [1])
+        return Rows(longest, sample, len(training), len(validation), sequences)
 
 
-def _longest_rows(rows: Any) -> list[int]:
+def _longest_rows(split: Split) -> list[int]:
     """The longest in tokens is taken to be among the longest in characters."""
+    rows = split.dataset
     return heapq.nlargest(_ROWS_TOKENIZED, range(len(rows)), lambda index: len(str(rows[index])))
 
 
-def _lengths(rows: Any, indices: Iterable[int]) -> list[int]:
-    lengths = []
+def _read(split: Split, indices: Iterable[int]) -> list[Row]:
+    rows = []
     for index in indices:
-        with contextlib.suppress(Exception):  # The run itself reports a broken row.
-            lengths.append(len(rows.process(rows[index])[0]))
-    return lengths
+        with contextlib.suppress(InputError):  # The run itself reports a broken row.
+            rows.append(split[index])
+    return rows
 
 
 def _files(folder: Path) -> list[Path]:

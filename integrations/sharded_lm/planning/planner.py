@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from sharded_lm.compat.reuse import varied
-from sharded_lm.planning.outline import PAD
+from sharded_lm.planning.micro_batches import PAD
 from sharded_lm.planning.pace import GIGABIT, USUAL_MAC
 from sharded_lm.planning.traces import Traces
 from sharded_optim.integration import (
@@ -50,6 +50,9 @@ class Choice:
     bytes_read: int = 0
     bytes_written: int = 0
     tile_tokens: int | None = None
+    # The most rows in a micro-batch, if they are fewer than the batch would give a rank.
+    micro_batch: int | None = None
+    grad_checkpoint: bool = False
     fold: int = 1
     kept_units: int = 0
     # The labels of their buckets, for the optimizer to keep just those.
@@ -67,14 +70,16 @@ class Choice:
 
     def set_in(self, args: SimpleNamespace) -> SimpleNamespace:
         how = {"offload": self.offload, "shares": self.shares, "tile_tokens": self.tile_tokens}
-        return varied(args, **how, fold=self.fold)
+        passes = {"micro_batch": self.micro_batch, "grad_checkpoint": self.grad_checkpoint}
+        return varied(args, **how, **passes, fold=self.fold)
 
 
 class Planner(Traces):
     """Chooses among one job's set-ups, for some machines.
 
     `budget` and `speeds` have one entry for all ranks, or each rank's. `free` names which of
-    "shares", "offload" and "tile_tokens" the planner may set.
+    "shares", "offload" and "tile_tokens" the planner may set. It may always take smaller
+    micro-batches, or compute the blocks again, since neither changes the result.
     """
 
     def __init__(
@@ -116,14 +121,15 @@ class Planner(Traces):
 
     def leanest(self, args: SimpleNamespace) -> SimpleNamespace:
         """`args`, with all that is left to us set for the least memory at stage 3."""
-        args = varied(self.on_disk(args), fold=1)
-        tiles = self._tiles(varied(args, grad_accumulation_steps=1))
-        unfolded = varied(args, tile_tokens=tiles[-1]) if tiles else args
-        if _leanest_folds(args) == [1]:
-            return unfolded
-        tile = min(self._tiles(args), default=args.tile_tokens)
-        folded = varied(args, tile_tokens=tile, fold=args.grad_accumulation_steps)
-        return min(unfolded, folded, key=lambda own: self.peak(own, 3).total)
+        args = varied(self.on_disk(args), fold=1, grad_checkpoint=True)
+        # More micro-batches hold fewer activations, but then a float32 sum of the gradients.
+        tries = [varied(args, micro_batch=1)]
+        if args.fine_tune_type == "full" and self.micro_batches(tries[0]) > 1:
+            tries.append(varied(args, fold=self.micro_batches(args)))
+        tries = [
+            varied(own, tile_tokens=min(self._tiles(own), default=own.tile_tokens)) for own in tries
+        ]
+        return tries[0] if len(tries) == 1 else min(tries, key=lambda own: self.peak(own, 3).total)
 
     def may_share(self, args: SimpleNamespace) -> bool:
         """Whether the planner may give the ranks unequal shares, and would gain by it."""
@@ -132,36 +138,32 @@ class Planner(Traces):
 
     def choose(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         """The fastest set-up that fits."""
-        best = self._in_folds(args, stages)
+        best = self._in_folds(args, stages) or self._in_leaner_passes(args, stages)
         # Tiles save no compute, except that they may spare a pass over the link or the disk.
         if best and _hardly_waits(best):
             return best
         stages = [stage for stage in stages if stage > 1]
         for tile in self._tiles(args) if stages else ():
             own = varied(args, tile_tokens=tile)
-            if not (best or self._may_fit(own, stages)):
-                continue
-            tiled = self._in_folds(own, stages)
+            tiled = self._in_folds(own, stages) if best or self._may_fit(own, stages) else None
+            if not (best or tiled):
+                tiled = self._in_smaller_passes(own, stages)
             if tiled and (not best or tiled.seconds < _WORTH_IT * best.seconds):
                 best = tiled
-            if tiled and (tiled.fold == args.grad_accumulation_steps or _hardly_waits(tiled)):
+            if tiled and (tiled.fold == self.micro_batches(args) or _hardly_waits(tiled)):
                 break  # Smaller tiles would only make room for more units to be kept.
         return best
 
     def times(self, args: SimpleNamespace, plan: Plan) -> Times:
         """Of the slowest rank, on rows of the usual length. `plan` has the units that are kept."""
         usual = self.rows.usual(args.max_seq_length)
-        if (
-            usual
-            and not hasattr(args, "tokens")
-            and usual < _SHORTER * self.batch(args)[0].shape[1]
-        ):
+        if usual and not hasattr(args, "tokens") and usual < _SHORTER * self.shape(args)[1]:
             args = varied(args, tokens=usual, shares=None)
         found = []
         for rank, speeds in enumerate(self.speeds(args)):
             (_, work), traced = self.trace(args, plan.stage, rank=rank)
             compiled = traced == 1 and args.offload != "all"
-            repeats = args.grad_accumulation_steps / traced
+            repeats = self.micro_batches(args) / traced
             passes = Passes(self.passes(args, plan.stage), repeats, traced, compiled)
             if rank == 0 or not plan.partition.even or args.row_shares or speeds != self._speeds[0]:
                 found.append(update_times(plan, work, passes, speeds, self.link_rate, rank))
@@ -177,30 +179,59 @@ class Planner(Traces):
         """The sizes that are left to us and worth trying, largest first."""
         if "tile_tokens" not in self.free or args.tile_tokens:
             return []
-        rows, row = max(self.batch(args, rank)[0].shape for rank in range(args.ranks))
+        rows, row = max(self.shape(args, rank) for rank in range(args.ranks))
         row = PAD * math.ceil((row - 1) / PAD)
         whole_rows = min(rows * row, max(row, _USUAL_TILE))
         part_of_a_row = max(min(row // _TILES_A_ROW, 2 * _USUAL_TILE), row // _TILES_A_LONG_ROW)
         part_of_a_row = min(row, max(_LEAST_TILE, part_of_a_row))
         sizes = dict.fromkeys([whole_rows, row, part_of_a_row])
         # One tile for a whole batch, with nothing to fold, is only another way to checkpoint.
-        same = args.grad_checkpoint and args.grad_accumulation_steps == 1
+        same = args.grad_checkpoint and self.micro_batches(args) == 1
         return [size for size in sizes if size < rows * row or not same]
 
     def _may_fit(self, args: SimpleNamespace, stages: Sequence[int]) -> bool:
         """A trace or two, where finding that no set-up fits would take several."""
         if self.may_share(args) or 3 not in stages:
             return True
-        tries = (varied(self.on_disk(args), fold=fold) for fold in _leanest_folds(args))
+        tries = (varied(self.on_disk(args), fold=fold) for fold in self._leanest_folds(args))
         return any(min(self.spares(own, self.peaks(own, 3))) >= 0 for own in tries)
+
+    def _leanest_folds(self, args: SimpleNamespace) -> list[int]:
+        """Those that may take the least memory."""
+        if args.fine_tune_type == "full" and (count := self.micro_batches(args)) > 1:
+            # One fold for the whole update holds more inputs, but no float32 sum of the gradients.
+            return [1, count]
+        return [1]
+
+    def _in_leaner_passes(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+        """Smaller passes cost no arithmetic, and computing the blocks again costs no transfer."""
+        smaller = self._in_smaller_passes(args, stages)
+        if args.grad_checkpoint or args.tile_tokens or (smaller and _hardly_waits(smaller)):
+            return smaller
+        again = varied(args, grad_checkpoint=True)
+        recomputed = self._in_folds(again, stages) if self._may_fit(again, stages) else None
+        choices = [smaller, recomputed or self._in_smaller_passes(again, stages)]
+        return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)
+
+    def _in_smaller_passes(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+        """With half the rows in a micro-batch, or half of those, down to one."""
+        rows = max(self.sizes(args).rows)
+        if rows == 1 or not self._may_fit(varied(args, micro_batch=1), stages):
+            return None
+        while rows > 1:
+            rows = math.ceil(rows / 2)
+            own = varied(args, micro_batch=rows)
+            if self._may_fit(own, stages) and (choice := self._in_folds(own, stages)):
+                return choice
+        return None
 
     def _in_folds(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
         """With the longest folds that fit."""
-        folds = _folds(args.grad_accumulation_steps) if args.tile_tokens else [1]
-        row = self.batch(args)[0].shape[1] - 1
+        folds = _folds(self.micro_batches(args)) if args.tile_tokens else [1]
+        row = self.shape(args)[1] - 1
         if "tile_tokens" in self.free and (args.tile_tokens or 0) < row:
             # We have had to cut rows, so only the leanest folds are worth a trace.
-            folds = [fold for fold in folds if fold in _leanest_folds(args)]
+            folds = [fold for fold in folds if fold in self._leanest_folds(args)]
         for fold in folds:
             if choice := self._least_moving(varied(args, fold=fold), stages):
                 return choice
@@ -250,6 +281,8 @@ class Planner(Traces):
             bytes_read=max(own.disk.read for own in by_rank),
             bytes_written=max(own.disk.written for own in by_rank),
             tile_tokens=args.tile_tokens or None,
+            micro_batch=getattr(args, "micro_batch", None),
+            grad_checkpoint=args.grad_checkpoint,
             fold=self.fold(args, plan.stage),
             kept_units=by_rank[0].kept_units,
             kept=[bucket.label for bucket in plan.buckets if bucket.kept],
@@ -260,14 +293,6 @@ class Planner(Traces):
 def _hardly_waits(choice: Choice) -> bool:
     """For the link or the disk."""
     return choice.times.compute + choice.times.host >= _WORTH_IT * choice.seconds
-
-
-def _leanest_folds(args: SimpleNamespace) -> list[int]:
-    """Those that may take the least memory."""
-    if args.fine_tune_type == "full" and args.grad_accumulation_steps > 1:
-        # One fold for the whole update holds more inputs, but no float32 sum of the gradients.
-        return [1, args.grad_accumulation_steps]
-    return [1]
 
 
 def _folds(accumulation: int) -> list[int]:

@@ -1,6 +1,5 @@
 """The planner's answer, as JSON."""
 
-import math
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import mlx.core as mx
 
 from sharded_lm.planning import pace
-from sharded_lm.planning.advice import flags_for, longest_row, regroups, rounds_more
+from sharded_lm.planning.advice import flags_for, longest_row, rounds_more
 from sharded_lm.planning.alternatives import Way, ways
 from sharded_lm.planning.planner import Choice, Planner
 from sharded_lm.planning.whole_run import wear_warning, whole_run
 from sharded_optim.integration import Speeds, machine_memory
 
-_ADVISED: tuple[str, ...] = ("ranks", "grad_checkpoint", "batch_size", "grad_accumulation_steps")
+_ADVISED: tuple[str, ...] = ("ranks", "batch_size", "grad_accumulation_steps")
 _ADVISED += ("master_dtype", "lean_state", "row_shares")
-_CHOSEN = ("offload", "shares", "peak_bytes", "bytes_sent", "kept_units", "tile_tokens", "fold")
+_CHOSEN: tuple[str, ...] = ("offload", "shares", "peak_bytes", "bytes_sent", "kept_units")
+_CHOSEN += ("tile_tokens", "fold", "micro_batch", "grad_checkpoint")
 # From here on, attention's scores are a large part of a plan that is made on a CPU.
 _LONG_ROW = 4096
 
@@ -25,14 +25,10 @@ def report(args: SimpleNamespace) -> dict[str, Any]:
     notes = []
     if args.ranks_assumed:
         notes.append("this is for two machines; for one, add --ranks 1")
-    if args.batch_size % args.ranks and not args.row_shares:
-        asked = args.batch_size
-        args.batch_size = math.ceil(asked / args.ranks) * args.ranks
-        notes.append(f"{args.ranks} ranks cannot split batch_size {asked}, so it is raised")
     budget = args.memory or args.memory_budget or machine_memory()
     link = args.link or pace.GIGABIT
     planner = Planner(args, budget, args.free, link, _speeds(args, notes))
-    rows, tokens = planner.batch(args)[0].shape
+    rows, tokens = planner.shape(args)
     notes += _notes(planner, args, tokens)
 
     budgets = planner.budgets(args)
@@ -50,7 +46,7 @@ def report(args: SimpleNamespace) -> dict[str, Any]:
     result["alternatives"] = [_alternative(args, way) for way in others]
     result["longest_row"] = longest = longest_row(best.planner, best.args)
     result["rows_that_fit"] = planner.rows.share_within(longest)
-    result["disk"] = best.choice and _disk(args, best, best.choice)
+    result["disk"] = best.choice and _disk(best, best.choice)
     notes += planner.remarks
     return result
 
@@ -104,7 +100,7 @@ def _advice(asked: SimpleNamespace, way: Way, choice: Choice) -> dict[str, Any]:
     planner, args = way.planner, way.args
     advice = {"zero_stage": choice.stage} | {name: getattr(args, name) for name in _ADVISED}
     advice |= {name: getattr(choice, name) for name in _CHOSEN}
-    run, budgets, times = whole_run(planner, asked, args, choice), choice.budgets, choice.times
+    run, budgets, times = whole_run(planner, args, choice), choice.budgets, choice.times
     return advice | {
         "flags": flags_for(asked, args),
         "machines": way.machines,
@@ -113,9 +109,7 @@ def _advice(asked: SimpleNamespace, way: Way, choice: Choice) -> dict[str, Any]:
         "peak_by_rank": choice.peaks,
         "memory_by_rank": budgets,
         "stock_peak_bytes": max(planner.peaks(args, 0)),
-        "iters_factor": max(1, asked.batch_size // args.batch_size),
         "rounds": rounds_more(args, asked),
-        "regroups": regroups(args, asked),
         "unset": [
             n for n in ("shares", "row_shares") if getattr(asked, n) and not getattr(args, n)
         ],
@@ -138,14 +132,13 @@ def _alternative(asked: SimpleNamespace, way: Way) -> dict[str, Any]:
         "seconds_per_update": way.choice and way.choice.seconds,
         "written_bytes": way.choice and way.choice.bytes_written,
         "rounds": rounds_more(way.args, asked),
-        "regroups": regroups(way.args, asked),
     }
 
 
-def _disk(asked: SimpleNamespace, way: Way, choice: Choice) -> dict[str, Any] | None:
+def _disk(way: Way, choice: Choice) -> dict[str, Any] | None:
     if choice.offload == "none":
         return None
-    run, speeds = whole_run(way.planner, asked, way.args, choice), way.planner.speeds(way.args)[0]
+    run, speeds = whole_run(way.planner, way.args, choice), way.planner.speeds(way.args)[0]
     return {
         "space_bytes": run.space,
         "read_bytes": choice.bytes_read,

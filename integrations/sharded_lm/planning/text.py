@@ -69,17 +69,13 @@ def _advised_flags(advice: dict[str, Any]) -> list[str]:
             options[name] = ",".join(f"{share:g}" for share in advice[name])
         elif name in advice["unset"]:
             options[name] = "none"
-    # A run with a named stage keeps units, and shortens its folds, only to fill a budget.
-    in_part = advice["tile_tokens"] and advice["fold"] < advice["grad_accumulation_steps"]
-    if advice["kept_units"] or in_part:
+    # A run with a named stage keeps units, or changes its passes, only to suit a budget.
+    if advice["kept_units"] or advice["tile_tokens"] or advice["micro_batch"]:
         sizes = [f"{budget / 1e9:g}GB" for budget in advice["memory_by_rank"]]
         options["memory_budget"] = sizes[0]
         if len(set(sizes)) > 1:
             options["memory_budget"] += " (each rank its own)"
-    flags = as_flags(options)
-    if advice["iters_factor"] > 1:
-        flags.append(f"(and {advice['iters_factor']} times the iters, which count micro-batches)")
-    return flags
+    return as_flags(options)
 
 
 def _advice(result: dict[str, Any]) -> list[str]:
@@ -100,6 +96,8 @@ def _advice(result: dict[str, Any]) -> list[str]:
     )
     kept = f", with {_count(advice['kept_units'], 'unit')} kept" if advice["kept_units"] else ""
     rows = {"memory": f"The peak is {' and '.join(peaks)}{kept}."}
+    if advice["micro_batch"]:
+        rows["memory"] += f" The run takes {_count(advice['micro_batch'], 'row')} at a time."
     rows["time"] = (
         f"{duration(advice['seconds_per_update'])} an update, and "
         f"{duration(advice['seconds_in_all'])} for {_count(advice['updates'], 'update')}."
@@ -127,11 +125,7 @@ def _advice(result: dict[str, Any]) -> list[str]:
 
 def _effects(way: dict[str, Any]) -> str:
     """How it changes the result. Empty if it does not."""
-    effects = {
-        "rounds": "rounds the training state",
-        "regroups": "averages the rows in other groups",
-    }
-    return " and ".join(text for name, text in effects.items() if way[name])
+    return "rounds the training state" if way["rounds"] else ""
 
 
 def _bound(result: dict[str, Any], advice: dict[str, Any]) -> str:

@@ -12,15 +12,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.nn import Module
-from mlx_lm.tuner import trainer
 
 from sharded_lm.compat.dry_run import as_trained, compiled_step
+from sharded_lm.compat.recomputation import recomputing
 from sharded_lm.compat.reuse import varied
-from sharded_lm.head.loss import Batch, losses
+from sharded_lm.head.loss import loss_of_pass
 from sharded_lm.head.split import why_not_together
-from sharded_lm.inputs.checks import rows_by_rank
 from sharded_lm.inputs.options import optimizer_keywords
+from sharded_lm.planning.micro_batches import MicroBatches, padded
 from sharded_lm.planning.outline import Outline
 from sharded_optim.integration import (
     Costs,
@@ -34,13 +35,15 @@ from sharded_optim.integration import (
 )
 from sharded_optim.testing import rehearse
 
-# These change neither the model nor its plain optimizer. `tokens` and `fold` are no options of
-# the user's: they are a row's length in the place of the data's, and the micro-batches in a fold.
+# These change neither the model nor its plain optimizer. Three are no options of the user's:
+# `tokens` is a row's length in the place of the data's, `micro_batch` the most rows at once, and
+# `fold` the micro-batches in a fold.
 _NOT_BUILT = (
     "shares",
     "offload",
     "tile_tokens",
     "tokens",
+    "micro_batch",
     "fold",
     "lean_state",
     "master_dtype",
@@ -77,20 +80,25 @@ class Traces:
         self._built: dict[str, dict[str, Any]] = {}
         self._unfoldable: set[str] = set()
 
-    def batch(self, args: SimpleNamespace, rank: int = 0) -> Any:
-        """A rank's largest micro-batch, padded as the trainer pads it."""
-        count = rows_by_rank(args.batch_size, args.ranks, args.row_shares)[rank]
-        if tokens := getattr(args, "tokens", None):
-            limit = tokens
-        else:
-            limit = args.max_seq_length
-            tokens = min(self.rows.longest or limit, limit)
-        return next(trainer.iterate_batches([([0] * tokens, 0)] * count, count, limit))
+    def sizes(self, args: SimpleNamespace) -> MicroBatches:
+        most = getattr(args, "micro_batch", None)
+        return MicroBatches.of(args.batch_size, args.ranks, args.row_shares, most)
+
+    def micro_batches(self, args: SimpleNamespace) -> int:
+        """Of an update, on each rank."""
+        rows = args.batch_size * args.grad_accumulation_steps
+        return self.sizes(args).count(math.ceil(rows * self.rows.sequences))
+
+    def shape(self, args: SimpleNamespace, rank: int = 0) -> tuple[int, int]:
+        """The rows and the padded tokens of a rank's largest micro-batch."""
+        limit = getattr(args, "tokens", None) or args.max_seq_length
+        longest = getattr(args, "tokens", None) or self.rows.longest or limit
+        return self.sizes(args).rows[rank], padded(longest, limit)
 
     def estimate(self, args: SimpleNamespace, stage: int) -> Estimate:
         """It is shared, and so not to be traced."""
         ignored = ("tokens", "fold", "tile_tokens", "batch_size", "grad_checkpoint", "row_shares")
-        key = _key(args, stage, without=(*ignored, "grad_accumulation_steps"))
+        key = _key(args, stage, without=(*ignored, "grad_accumulation_steps", "micro_batch"))
         if key not in self._estimates:
             plain = varied(args, tile_tokens=None)
             self._estimates[key] = _estimate(self._build(args), plain, stage, passes=1)
@@ -104,11 +112,11 @@ class Traces:
         """The micro-batches that go through a unit together, as a run would decide."""
         if stage < 2 or not args.tile_tokens or self._unfoldable:
             return 1
-        asked: int = getattr(args, "fold", None) or args.grad_accumulation_steps
+        asked: int = getattr(args, "fold", None) or self.micro_batches(args)
         return asked if asked > 1 and moves_in_each_pass(self.plan(args, stage)) else 1
 
     def passes(self, args: SimpleNamespace, stage: int) -> int:
-        return math.ceil(int(args.grad_accumulation_steps) / self.fold(args, stage))
+        return math.ceil(self.micro_batches(args) / self.fold(args, stage))
 
     def costs(self, args: SimpleNamespace, stage: int, rank: int = 0) -> Costs:
         plan, passes = self.plan(args, stage), self.passes(args, stage)
@@ -143,21 +151,21 @@ class Traces:
         """Also the micro-batches that were traced."""
         # An estimate is of rank 0, so the ring is turned until this rank is there.
         shares = args.shares[rank:] + args.shares[:rank] if args.shares and stage else None
-        batch, count = self.batch(args, rank), min(self.fold(args, stage), _MOST_TRACED)
+        shape, count = self.shape(args, rank), min(self.fold(args, stage), _MOST_TRACED)
         passes = min(self.passes(args, stage), 2)  # Any more hold no more.
         own = varied(args, shares=shares, offload=args.offload if stage else "none")
         own.tile_tokens = args.tile_tokens or None if stage > 1 else None
-        how = (stage, skip_blocks, all_kept, batch[0].shape, count, passes)
+        how = (stage, skip_blocks, all_kept, shape, count, passes)
         ignored = ("tokens", "fold", "batch_size", "row_shares", "grad_accumulation_steps")
-        key = _key(own, how, without=ignored)
+        key = _key(own, how, without=(*ignored, "micro_batch"))
         if key not in self._traces:
-            keywords = _copied(self._build(own), own)
+            keywords = _copied(self._build(own), own, passes)
             estimate = _estimate(keywords, own, stage, passes)
             if all_kept:
                 estimate.keep_all()
             try:
                 self._traces[key] = self._trace(
-                    estimate, keywords, stage, batch, count, skip_blocks
+                    estimate, keywords, stage, shape, count, skip_blocks
                 )
             except _Unfoldable as why:
                 self._unfoldable.add(str(why))
@@ -170,20 +178,29 @@ class Traces:
         estimate: Estimate,
         keywords: dict[str, Any],
         stage: int,
-        batch: Any,
+        shape: tuple[int, int],
         count: int,
         skip_blocks: bool,
     ) -> Traced:
+        tokens = mx.array(np.zeros(shape, np.int32))
+        batch = [tokens, mx.array([[0, shape[1]]] * shape[0])]
+        recomputes = bool(stage) and keywords["args"].grad_checkpoint
         if stage:
+            batch = [tokens, mx.array(np.ones(shape, bool)), mx.array(1.0)]
             keywords = keywords | {"loss": partial(_loss, count)}
+            keywords["args"].grad_checkpoint = False
+        held = contextlib.ExitStack()
 
         def step(optimizer: Any) -> tuple[Any, ...]:
             if count > 1 and (why := why_not_together(keywords["model"])):
                 raise _Unfoldable(why)
+            if recomputes:
+                held.enter_context(recomputing(keywords["model"]))
             return compiled_step(keywords, optimizer)
 
         # A proof needs values, so the plan assumes that it will hold.
         with (
+            held,
             _collector_paused(),
             proofs_assumed(),
             as_trained(keywords, sharded=stage > 0),
@@ -210,19 +227,19 @@ def _estimate(keywords: dict[str, Any], args: SimpleNamespace, stage: int, passe
     return Estimate(keywords["model"], keywords["optimizer"], args.ranks, options, passes)
 
 
-def _copied(keywords: dict[str, Any], args: SimpleNamespace) -> dict[str, Any]:
+def _copied(keywords: dict[str, Any], args: SimpleNamespace, passes: int) -> dict[str, Any]:
     """The trainer's keywords for these `args`, with a model and an optimizer of their own."""
     own = copy.copy(keywords["args"])
-    for name in ("batch_size", "grad_checkpoint", "grad_accumulation_steps"):
-        setattr(own, name, getattr(args, name))
+    own.grad_checkpoint, own.grad_accumulation_steps = args.grad_checkpoint, passes
     return (
         keywords | copy.deepcopy({k: keywords[k] for k in ("model", "optimizer")}) | {"args": own}
     )
 
 
-def _loss(count: int, model: Module, *batch: mx.array) -> tuple[mx.array, mx.array]:
-    batches = [Batch(*batch) for _ in range(count)]
-    return losses(model, batches)[0], batches[0].count
+def _loss(
+    count: int, model: Module, tokens: mx.array, is_target: mx.array, share: mx.array
+) -> tuple[mx.array, mx.array]:
+    return loss_of_pass(model, [(tokens, is_target)] * count, share)
 
 
 def _key(args: SimpleNamespace, *more: Any, without: Collection[str]) -> str:

@@ -22,21 +22,17 @@ class WholeRun:
     written: int
 
 
-def whole_run(
-    planner: Planner, asked: SimpleNamespace, args: SimpleNamespace, choice: Choice
-) -> WholeRun:
-    """`args` may have other batches than were `asked` for, and then another number of them."""
+def whole_run(planner: Planner, args: SimpleNamespace, choice: Choice) -> WholeRun:
     rows = planner.rows
-    iters = iters_for(asked, rows.training) if asked.epochs and rows.training else asked.iters
+    iters = iters_for(args, rows.training) if args.epochs and rows.training else args.iters
     iters = max(0, iters)
-    # As many rows in all, even if an update has another number of them.
-    updates = iters * asked.batch_size // (args.batch_size * args.grad_accumulation_steps)
+    updates = iters // args.grad_accumulation_steps
     args = choice.set_in(args)
     estimate = planner.estimate(args, choice.stage)
     weights, checkpoint = estimate.saved_bytes()
     # Each save writes the main weights file and a numbered one.
     each_save = 2 * weights + (checkpoint if args.keep_checkpoints else 0)
-    saved = math.ceil(iters / asked.save_every) * each_save
+    saved = math.ceil(iters / args.save_every) * each_save
     space = max(planner.costs(args, choice.stage, rank).disk.space for rank in range(args.ranks))
     # A weight that the loader has stacked or cast is in no file, and is copied once.
     in_files = {(str(array.dtype), array.nbytes) for array in planner.outline.tensors().values()}
@@ -46,8 +42,9 @@ def whole_run(
     seconds = updates * choice.seconds + (space + saved) / planner.speeds(args)[0].write
     # All but rank 0's own part of a save crosses the link.
     seconds += saved * (1 - 1 / args.ranks) / planner.link_rate
-    validations = len({1, iters}) + (iters - 1) // asked.steps_per_eval if iters else 0
-    seconds += validations * _validation_batches(planner, args) * choice.times.validation
+    validations = len({1, iters}) + (iters - 1) // args.steps_per_eval if iters else 0
+    batches = planner.sizes(args).count(_validation_batches(planner, args) * args.batch_size)
+    seconds += validations * batches * choice.times.validation
     return WholeRun(updates, seconds, space, space + updates * choice.bytes_written + saved)
 
 
@@ -55,7 +52,7 @@ def _validation_batches(planner: Planner, args: SimpleNamespace) -> int:
     wanted: int = args.val_batches
     if planner.rows.longest is None:
         return max(0, wanted)
-    there: int = planner.rows.validation // args.batch_size
+    there: int = math.ceil(planner.rows.validation / args.batch_size)
     return there if wanted < 0 else min(there, wanted)
 
 

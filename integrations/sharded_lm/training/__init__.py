@@ -1,7 +1,11 @@
 """Around mlx-lm's trainer.
 
 A `Job` is the command, which starts with a `preflight`, and `train` is the function. Both make a
-`Run`, which adds saves (`folder`, `output`), resume (`checkpointer`, `position`), a `feed` of
-weighted `batches` with their `folding`, `signals`, a message at a rank's `departure`, and `reports`
-for the `display`, the `metrics` and their `plot`, and for what was `expected`.
+`Run`, which follows a `schedule`. Its `feed` takes an update's rows in their `order` and gives them
+a `layout`, unless the caller brings `batches` of their own. `plain` does the same for an optimizer
+that is not sharded.
+
+The run adds saves (`folder`, `output`), resume (`checkpointer`, `position`), `signals`, a message
+at a rank's `departure`, and `reports` for the `display`, the `metrics` and their `plot`, and for
+what was `expected`.
 """

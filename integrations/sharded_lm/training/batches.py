@@ -1,135 +1,135 @@
-"""What each micro-batch counts for: nothing with no target, and its tokens under row shares."""
+"""The feed for a caller's own loss or `iterate_batches`: each batch is a pass, as in mlx-lm."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.tuner.trainer import default_loss
 
 from sharded_lm.head.loss import loss as chunked_loss
-from sharded_lm.training.position import Batches
+from sharded_lm.planning.micro_batches import PAD
+from sharded_lm.training.feed import Pass, mean_over
+from sharded_lm.training.position import Position
+from sharded_lm.training.schedule import Schedule
+from sharded_optim.integration import Handle
 
-# mlx-lm pads a batch to one more than a multiple of this.
-_PAD = 32
-
-
-class Weighed(NamedTuple):
-    batch: Any
-    counts: bool  # Whether it has a target.
+USUAL_LOSSES = (default_loss, chunked_loss)
 
 
-def _targets(tokens: mx.array, lengths: np.ndarray) -> np.ndarray:
-    """For each row, the tokens that `default_loss` counts."""
-    last = np.minimum(lengths[:, 1], tokens.shape[1] - 1)
-    counts: np.ndarray = np.maximum(0, last - np.maximum(lengths[:, 0], 1) + 1)
-    return counts
+class BatchFeed:
+    """`stock` holds the trainer's keywords.
+
+    Only of the usual losses is it known which tokens they count, and under `row_shares` the caller
+    promises the same. Then each batch gets a weight, which is 0 if it has no target.
+    """
+
+    def __init__(
+        self,
+        handle: Handle,
+        stock: Mapping[str, Any],
+        row_shares: Sequence[float] | None,
+        schedule: Schedule,
+        position: Position,
+    ) -> None:
+        self._handle, self._stock, self._args = handle, stock, stock["args"]
+        self._schedule, self._position, self._row_shares = schedule, position, row_shares
+        self._weighs = bool(row_shares) or stock["loss"] in USUAL_LOSSES
+        self.loss: Callable[..., Any] = stock["loss"]
+        if self._weighs:
+            self.loss = partial(_weighted, stock["loss"])
+        if row_shares:
+            position.check_same_draws()
+        self._batches = self._from_here()
+        # Of the present update's batches, those that had no target.
+        self._empty = 0
+
+    def passes(self, iteration: int) -> list[Pass] | None:
+        if (drawn := next(self._batches, None)) is None:
+            return None
+        batch, counts = self._weighed(drawn)
+        accumulation = self._args.grad_accumulation_steps
+        if self._schedule.updates_at(iteration - 1):
+            self._empty = 0
+        if self._schedule.updates_at(iteration):
+            self._position.take_rows(self._args.batch_size * accumulation)
+        self._empty += not counts
+        self._handle.count_only(1 - self._empty / accumulation)
+        return [Pass(batch, accumulation, counts=counts)]
+
+    def is_ready(self, iteration: int) -> bool:
+        return True
+
+    def validate(self) -> float:
+        model = self._stock["model"]
+        batches = (self._weighed(batch, in_mean=False)[0] for batch in self._validation())
+        return mean_over(model, self._handle.cluster, (self.loss(model, *b) for b in batches))
+
+    def _draw(self, dataset: Any, **more: Any) -> Iterator[Any]:
+        # Under row shares every rank draws the whole batch, and so knows its tokens.
+        group = None if self._row_shares else mx.distributed.init()
+        sizes = {"batch_size": self._args.batch_size, "max_seq_length": self._args.max_seq_length}
+        draw = self._stock["iterate_batches"]
+        batches: Iterator[Any] = iter(draw(dataset=dataset, comm_group=group, **sizes, **more))
+        return batches
+
+    def _validation(self) -> Iterator[Any]:
+        count = self._args.val_batches
+        return islice(
+            self._draw(self._stock["val_dataset"]), None if count == -1 else max(0, count)
+        )
+
+    def _from_here(self) -> Iterator[Any]:
+        """A caller's generator cannot be saved, so a resumed run draws from it again."""
+        self._position.rewind_numpy()
+        batches = self._draw(self._stock["train_dataset"], loop=True)
+        for iteration, _ in zip(range(1, self._schedule.done + 1), batches):
+            if self._schedule.validates_before(iteration):  # It shuffles by the same generator.
+                deque(self._validation(), maxlen=0)
+        self._position.restore_key()
+        return batches
+
+    def _weighed(self, batch: Any, in_mean: bool = True) -> tuple[Any, bool]:
+        """This rank's batch, and whether the drawn one has a target."""
+        if not self._weighs:
+            return batch, True
+        if len(batch) != 2 or np.shape(batch[1]) != (len(batch[0]), 2):
+            raise ValueError(
+                "Each batch must be tokens and an (offset, length) for each row, as mlx-lm's own "
+                "iterate_batches gives them. Change yours, or leave row_shares unset."
+            )
+        tokens, lengths = batch[0], np.array(batch[1])
+        # mlx-lm's loss, and any that stands for it, also counts the padding after a row.
+        ends = lengths[:, 1] + (self._stock["loss"] is not chunked_loss)
+        targets = np.maximum(0, np.minimum(ends, tokens.shape[1]) - np.maximum(lengths[:, 0], 1))
+        mine, ranks = slice(None), 1
+        if self._row_shares:
+            mine, ranks = self._own_rows(len(lengths)), len(self._row_shares)
+            longest = int(lengths[mine, 1].max())
+            tokens, lengths = tokens[mine, : 1 + PAD * math.ceil(longest / PAD)], lengths[mine]
+        weight = float(targets[mine].any())
+        if not weight:  # A mean over no targets is NaN, whatever its weight, so one is made up.
+            lengths = np.ones_like(lengths)
+        elif in_mean:  # The ranks' gradients are averaged, and this makes that a mean over targets.
+            weight = float(ranks * targets[mine].sum() / targets.sum())
+        return (tokens, mx.array(lengths), mx.array(weight)), bool(targets.any())
+
+    def _own_rows(self, rows: int) -> slice:
+        """One row for each rank, and the rest as near to its share as can be."""
+        shares, rank = np.array(self._row_shares), self._handle.cluster.rank
+        if rows < len(shares):
+            raise ValueError(f"A batch of {rows} leaves some of {len(shares)} ranks no row.")
+        counts = np.ones(len(shares), int)
+        while counts.sum() < rows:
+            counts[np.argmax(rows * shares / shares.sum() - counts)] += 1
+        return slice(int(counts[:rank].sum()), int(counts[: rank + 1].sum()))
 
 
 def _weighted(loss: Callable[..., Any], model: Any, *batch: mx.array) -> tuple[mx.array, mx.array]:
     *inputs, weight = batch
     value, count = loss(model, *inputs)
     return value * weight, count * (weight > 0)
-
-
-def _draw_whole(inner: Batches, **options: Any) -> Iterator[Any]:
-    """The batches of all ranks together: with no group, mlx-lm does not split them."""
-    return inner(**options | {"comm_group": None})
-
-
-class Weighing:
-    """Adds a weight to each batch, for `loss` to apply. Under row shares, `rows` has each rank's.
-
-    As training batches pass, it fills `counted` and raises `empty_rows`. Reports read both, and
-    empty the first.
-    """
-
-    def __init__(
-        self, loss: Callable[..., Any], inner: Batches, rank: int, rows: Sequence[int] | None
-    ) -> None:
-        self._rank = rank
-        self._rows = rows
-        # Another loss may count other tokens, so its batches are left alone unless we must.
-        self._active = bool(rows) or loss in (default_loss, chunked_loss)
-        self.loss = partial(_weighted, loss) if self._active else loss
-        # With row shares every rank draws the whole batch, and so knows its tokens.
-        self.draw: Batches = partial(_draw_whole, inner) if rows else inner
-        # For each training batch since the last report, whether it counted.
-        self.counted: list[bool] = []
-        # This rank's training rows that had no target, in one pass over the data.
-        self.empty_rows = 0
-
-    def evaluation(self, **options: Any) -> Iterator[Any]:
-        """The trainer weights these losses by their tokens itself."""
-        for batch in self.draw(**options):
-            if not self._active:
-                yield batch
-                continue
-            tokens, lengths = self._own_rows(*_unpacked(batch))
-            yield _with_weight(tokens, lengths, float(_targets(tokens, lengths).any()))
-
-    def weighed(self, batches: Iterator[Any], one_pass: float) -> Iterator[Weighed]:
-        """The training batches. The first `one_pass` of them make one pass over the data."""
-        for index, batch in enumerate(batches):
-            counts = True
-            if self._active:
-                batch, counts, empty_rows = self._weigh(batch)
-                if index < one_pass:
-                    self.empty_rows += empty_rows
-            yield Weighed(batch, counts)
-
-    def for_steps(
-        self, weighed: Iterator[Weighed], accumulation: int, count_only: Callable[[float], None]
-    ) -> Iterator[Any]:
-        """`count_only` is told which share of the current update's micro-batches have a target."""
-        missing = 0
-        for index, (batch, counts) in enumerate(weighed):
-            self.counted.append(counts)
-            if index % accumulation == 0:
-                missing = 0
-            if not counts:
-                missing += 1
-            count_only(1 - missing / accumulation)
-            yield batch
-
-    def _weigh(self, batch: Any) -> tuple[tuple[mx.array, ...], bool, int]:
-        """This rank's weighted batch, whether the drawn one has a target, and our empty rows."""
-        tokens, lengths = _unpacked(batch)
-        total = _targets(tokens, lengths).sum()
-        tokens, lengths = self._own_rows(tokens, lengths)
-        own = _targets(tokens, lengths)
-        if not own.any():
-            weight = 0.0
-        elif self._rows:
-            # The ranks' gradients are averaged, and this makes that the mean over all targets.
-            weight = float(len(self._rows) * own.sum() / total)
-        else:
-            weight = 1.0
-        return _with_weight(tokens, lengths, weight), bool(total), int((own == 0).sum())
-
-    def _own_rows(self, tokens: mx.array, lengths: np.ndarray) -> tuple[mx.array, np.ndarray]:
-        """Under row shares, this rank's rows of a whole batch, padded only as far as they need."""
-        if not self._rows:
-            return tokens, lengths
-        start = sum(self._rows[: self._rank])
-        mine = slice(start, start + self._rows[self._rank])
-        longest = int(lengths[mine, 1].max())
-        return tokens[mine, : 1 + _PAD * math.ceil(longest / _PAD)], lengths[mine]
-
-
-def _unpacked(batch: Any) -> tuple[mx.array, np.ndarray]:
-    if len(batch) != 2 or np.shape(batch[1]) != (len(batch[0]), 2):
-        raise ValueError(
-            "Each batch must be tokens and an (offset, length) for each row, as mlx-lm's own "
-            "iterate_batches gives them. Change yours, or leave row_shares unset."
-        )
-    return batch[0], np.array(batch[1])
-
-
-def _with_weight(tokens: mx.array, lengths: np.ndarray, weight: float) -> tuple[mx.array, ...]:
-    if not weight:
-        # A mean over no targets is NaN, whatever its weight, so one is made up.
-        lengths = np.ones_like(lengths)
-    return tokens, mx.array(lengths), mx.array(weight)

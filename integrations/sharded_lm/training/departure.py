@@ -56,22 +56,13 @@ def fit_to_ranks(args: SimpleNamespace, given: set[str], ranks: int) -> None:
     A checkpoint does not depend on them, and each update is still of the same rows.
     """
     here = "1 rank" if ranks == 1 else f"{ranks} ranks"
-    if args.shares and len(args.shares) != ranks:
-        display.say(
-            "note", f"shares {_text(args.shares)} do not fit {here}, so this run ignores them"
-        )
-        args.shares = None
-        given.discard("shares")
-    # Equal row shares, and not none, so that an update is still the mean over all its tokens.
-    equal = [1] * ranks
-    if args.row_shares and len(args.row_shares) != ranks:
-        then = _text(args.row_shares)
-        display.say("note", f"row_shares {then} do not fit {here}, so this run uses equal ones")
-        args.row_shares = equal
-    elif not args.row_shares and args.batch_size > ranks and args.batch_size % ranks:
-        problem = f"{here} do not divide batch_size {args.batch_size}"
-        display.say("note", f"{problem}, so this run uses row_shares {_text(equal)}")
-        args.row_shares = equal
+    for name in ("shares", "row_shares"):
+        if (shares := getattr(args, name)) and len(shares) != ranks:
+            display.say(
+                "note", f"{name} {_text(shares)} do not fit {here}, so this run ignores them"
+            )
+            setattr(args, name, None)
+            given.discard(name)
 
 
 def _text(shares: Sequence[float]) -> str:

@@ -79,25 +79,31 @@ class Progress:
 
     def __init__(self, done: int, iters: int) -> None:
         self._iters, self._shown = iters, time.monotonic()
-        # The pace is taken from the end of the first step, which is slow, once there is a second.
-        self._marks = [(done, self._shown)]
+        # The iterations computed so far. A pass may be a part of one, or several.
+        self._computed = float(done)
+        # The pace is taken from the end of the first pass, which is slow, once there is a second.
+        self._marks = [(self._computed, self._shown)]
         self._width = len(f"{iters:,}")
 
-    def stepped(self, iteration: int, computed: int) -> None:
-        """A fold has `computed` iterations ahead."""
+    def stepped(self, earlier: int, iterations: float) -> None:
+        """A pass that is worth so many `iterations` has followed the `earlier` ones."""
+        self._computed = max(self._computed, earlier) + iterations
         if len(self._marks) == 1:
-            self._marks.append((computed, time.monotonic()))
+            self._marks.append((self._computed, time.monotonic()))
         if time.monotonic() - self._shown > _SECONDS_OF_SILENCE:
-            self.trained(iteration, computed)
+            self.trained(int(self._computed))
 
-    def trained(self, iteration: int, computed: int, figures: Figures | None = None) -> None:
+    def trained(self, iteration: int, figures: Figures | None = None) -> None:
+        computed = max(self._computed, iteration)
         first, then = next(mark for mark in reversed(self._marks) if mark[0] < computed)
         seconds = (time.monotonic() - then) / (computed - first) * (self._iters - computed)
         text = " " * 43
         if figures:
-            text = f"loss [bold]{figures.loss:6.3f}[/]  {figures.tokens_per_second:8,.0f} tok/s"
+            speed = figures.tokens_per_second
+            text = f"loss [bold]{figures.loss:6.3f}[/]  "
+            text += f"{speed:8,.0f} tok/s" if speed >= 10 else f"{speed:8.2g} tok/s"
             text += f"  peak {size_text(figures.peak):>9}"
-        left = datetime.timedelta(seconds=round(seconds))
+        left = datetime.timedelta(seconds=max(0, round(seconds)))
         self._line(iteration, f"{text}  {_bar(iteration / self._iters)}  [grey50]{left} left[/]")
 
     def validated(self, iteration: int, loss: float) -> None:

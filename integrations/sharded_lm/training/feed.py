@@ -1,67 +1,140 @@
-"""What the trainer is given to step on: its batches, and the loss that goes with them."""
+"""What the trainer steps on. With the usual loss and batches, an update is a set of rows.
+
+Its loss is the mean over all their targets, however they are laid out.
+"""
 
 import math
-from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Items
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from sharded_lm.compat.validation import ending_in_a_meeting, limited
-from sharded_lm.training import display
-from sharded_lm.training.batches import Weighing
-from sharded_lm.training.folding import Folding, why_not_folded
+import mlx.core as mx
+from mlx.nn import Module
+
+from sharded_lm.head.loss import loss_of_pass
+from sharded_lm.rows.sequence import Sequence
+from sharded_lm.rows.split import Rows
+from sharded_lm.training import order
+from sharded_lm.training.layout import Layout
 from sharded_lm.training.position import Position
-from sharded_optim.integration import Handle
+from sharded_lm.training.schedule import Schedule
+from sharded_optim.integration import Cluster
+
+_READING = "reading rows"
 
 
-class Finished(Exception):
-    """Leaves the trainer before its final save, which would write placeholders."""
+@dataclass(frozen=True)
+class Pass:
+    """One step of the trainer: a forward and a backward pass."""
+
+    # The loss's arguments, after the model.
+    batch: Items[Any]
+    # How many passes its update has.
+    of: int
+    # What its loss counts for in a report, and whether this rank's part of it does at all.
+    weight: float = 1.0
+    counts: bool = True
 
 
-def fold_size(handle: Handle, stock: Mapping[str, Any], most: int | None) -> int:
-    """All ranks: how many micro-batches go through a unit together. `stock` is for the trainer."""
-    accumulation: int = stock["args"].grad_accumulation_steps
-    most = min(most or accumulation, accumulation)
-    # Where nothing moves, folding would only take memory.
-    if most == 1 or not handle.tile_tokens or not handle.moves_in_each_pass():
-        return 1
-    own = why_not_folded(stock["model"], stock["loss"])
-    if why := next(filter(None, handle.cluster.share("starting to train", own)), ""):
-        display.say("note", f"each micro-batch moves the weights again, because {why}")
-        return 1
-    return most
+class Feed(Protocol):
+    """For all ranks."""
+
+    loss: Callable[..., Any]
+
+    def passes(self, iteration: int) -> list[Pass] | None:
+        """Those to take now. None if there is no more data."""
+
+    def is_ready(self, iteration: int) -> bool:
+        """After its passes: whether the losses up to this iteration are known."""
+
+    def validate(self) -> float: ...
 
 
-class Feed:
-    """For one call of the trainer, with these `args`."""
+class RowFeed:
+    """Takes all of an update's passes at its last iteration. `fold` micro-batches make a pass."""
 
     def __init__(
-        self, handle: Handle, args: Any, weighing: Weighing, position: Position, fold: int
+        self,
+        model: Module,
+        cluster: Cluster,
+        splits: tuple[Rows, Rows],
+        args: Any,
+        layout: Layout,
+        fold: int,
+        schedule: Schedule,
+        position: Position,
     ) -> None:
-        self.weighing, self.loss = weighing, weighing.loss
-        self._handle, self.args, self._position = handle, args, position
-        self._folding: Folding | None = None
-        validation = limited(weighing.evaluation, args.val_batches)
-        if fold > 1:
-            self._folding = Folding(args, fold, weighing.loss, validation, position.valid_set)
-            self.loss, validation = self._folding.loss, self._folding.validation
-        self._validation = ending_in_a_meeting(validation, handle.cluster)
+        self.loss: Callable[..., Any] = loss_of_pass
+        self._model, self._cluster, self._args = model, cluster, args
+        self._train, self._valid = splits
+        self._layout, self._fold, self._schedule, self._position = layout, fold, schedule, position
+        self._order = order.Order(position.seed, len(self._train))
 
-    @property
-    def folds(self) -> bool:
-        return self._folding is not None
+    def passes(self, iteration: int) -> list[Pass]:
+        if not self._schedule.updates_at(iteration):
+            return []
+        size = self._args.batch_size * self._args.grad_accumulation_steps
+        rows = self._order.rows(*self._position.take_rows(size))
+        sequences = _sequences(self._cluster, self._train, rows)
+        dealt = self._layout.deal(sequences, len(rows))
+        if not dealt:
+            return []
+        batches = [self._layout.batch(by_rank[self._cluster.rank]) for by_rank in dealt]
+        folds = [batches[at : at + self._fold] for at in range(0, len(batches), self._fold)]
+        targets = sum(sequence.targets for sequence in sequences)
+        # The trainer takes the mean over passes and ranks, and this makes it one over targets.
+        share = mx.array(len(folds) * self._cluster.size / targets)
+        return [Pass((own, share), len(folds), weight=targets / len(folds)) for own in folds]
 
-    def computed(self, step: int) -> int:
-        """After this step: how many steps' micro-batches have been computed."""
-        return self._folding.computed if self._folding else step
+    def is_ready(self, iteration: int) -> bool:
+        return self._schedule.updates_at(iteration) or iteration == self._schedule.last
 
-    def batches(self, **options: Any) -> Iterator[Any]:
-        return self._training(options) if options.get("loop") else self._validation(**options)
+    def validate(self) -> float:
+        rows = order.sample(len(self._valid), self._args.val_batches, self._args.batch_size)
+        return mean_loss(self._model, self._cluster, self._valid, rows, self._layout)
 
-    def _training(self, options: dict[str, Any]) -> Iterator[Any]:
-        rows, weighing = options["dataset"], self.weighing
-        one_pass = len(rows) // self.args.batch_size if isinstance(rows, Sized) else math.inf
-        weighed = weighing.weighed(self._position.batches(weighing.draw, **options), one_pass)
-        if self._folding:
-            weighed = self._folding.training(weighed, options)
-        accumulation = self.args.grad_accumulation_steps
-        yield from weighing.for_steps(weighed, accumulation, self._handle.count_only)
-        raise Finished
+
+def _sequences(cluster: Cluster, split: Rows, rows: list[int]) -> list[Sequence]:
+    """All ranks: each lays out all of them and takes its own part, so they must be the same."""
+    with cluster.together(_READING):
+        sequences = [sequence for row in rows for sequence in split[row].sequences]
+    sizes = [(len(sequence), sequence.targets) for sequence in sequences]
+    checksum = f"{zlib.crc32(repr(sizes).encode()):08x}"
+    cluster.agree(_READING, {"the hash of their rows, from the data and its tokenizer": checksum})
+    return sequences
+
+
+def mean_loss(
+    model: Module, cluster: Cluster, split: Rows, rows: list[int], layout: Layout
+) -> float:
+    """All ranks: over all the targets of those rows."""
+    sequences = _sequences(cluster, split, rows)
+    batches = (layout.batch(by_rank[cluster.rank]) for by_rank in layout.deal(sequences, len(rows)))
+
+    def mean_of(batch: Any) -> tuple[mx.array, mx.array]:
+        total, count = loss_of_pass(model, [batch], mx.array(1.0))
+        return total / mx.maximum(count, 1), count
+
+    return mean_over(model, cluster, map(mean_of, batches))
+
+
+def mean_over(
+    model: Module, cluster: Cluster, losses: Iterable[tuple[mx.array, mx.array]]
+) -> float:
+    """All ranks. `losses` gives each batch's mean and its count, once it is asked for.
+
+    The ranks add theirs up on the host, so no GPU waits for a slower rank.
+    """
+    model.eval()
+    total = count = 0.0
+    for mean, own in losses:
+        with cluster.naming_faults():
+            mx.eval(mean, own)
+        total += float(mean) * float(own)
+        count += float(own)
+        mx.clear_cache()
+    model.train()
+    total, count = map(sum, zip(*cluster.share("the end of validation", [total, count])))
+    return total / count if count else math.nan

@@ -1,38 +1,44 @@
-"""One run of `sharded_lm.lora`: mlx-lm's own `run` and `train_model`, with our parts in them."""
+"""One run of `sharded_lm.lora`: check, plan, load, train and test."""
 
 import contextlib
 import json
+import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from mlx.nn import Module
-from mlx.optimizers import Optimizer
 from mlx_lm import lora as stock
 from mlx_lm.tuner import callbacks, trainer
-from mlx_lm.utils import load
+from mlx_lm.tuner.datasets import CacheDataset
+from mlx_lm.utils import load, load_model
 
 from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
-from sharded_lm.compat.hub import NetworkError
+from sharded_lm.compat.hub import NetworkError, folder_of
 from sharded_lm.compat.recurrence import recurrence_that_fits
-from sharded_lm.compat.reuse import rebound, varied
-from sharded_lm.compat.validation import ALL_BATCHES, ending_in_a_meeting, limited
+from sharded_lm.compat.trainer import set_up
 from sharded_lm.compat.vocabulary import vocabulary_size
 from sharded_lm.head.loss import loss
-from sharded_lm.inputs import checks, data, options, trial
+from sharded_lm.inputs import data, options
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.findings import Findings
 from sharded_lm.inputs.notes import notes
-from sharded_lm.inputs.summary import summary
 from sharded_lm.inputs.trainable import unfreeze
 from sharded_lm.inputs.weights import load_adapters, load_start
 from sharded_lm.planning import auto
+from sharded_lm.planning.micro_batches import MicroBatches
 from sharded_lm.planning.testing import shard_for_test
-from sharded_lm.training import display, folder, preflight
-from sharded_lm.training.batches import Weighing
+from sharded_lm.rows import stops, trial
+from sharded_lm.rows.split import load_splits
+from sharded_lm.rows.summary import summary
+from sharded_lm.training import display, folder, order, preflight
 from sharded_lm.training.expected import Expected
+from sharded_lm.training.feed import mean_loss
+from sharded_lm.training.layout import Layout
 from sharded_lm.training.run import Run, Settings
 from sharded_optim import ClusterError
 from sharded_optim.integration import Cluster, MemoryLimit, files, wrap_as_planned
@@ -41,12 +47,7 @@ _LOADING = "loading the model"
 
 
 class Job:
-    """Checks and plans a run, and then lets mlx-lm drive it, calling back the methods here.
-
-    mlx-lm loads the model and the data, sets up training, trains and tests. The job is `prepared`
-    once the ranks have met with their models ready. `held` keeps the output folder's lock and the
-    limit on memory until the command ends.
-    """
+    """For all ranks. `held` keeps the output folder's lock and the limit on memory to the end."""
 
     def __init__(
         self,
@@ -56,16 +57,9 @@ class Job:
         cluster: Cluster,
         held: contextlib.ExitStack,
     ) -> None:
-        self.args = args
-        self.cluster = cluster
-        self.training: Run | None = None
-        self.vocabulary: int | None = None
-        # Until then, an error here must be sent to the other ranks, which wait at that meeting.
-        self.prepared = False
-        # Whether the adapters must be merged into the saved weights for mlx-lm to load them.
-        self.merges = False
+        self.args, self.cluster = args, cluster
         with cluster.together(preflight.READING):
-            self.records = preflight.check_and_read(args, findings, cluster.size)
+            self.records = preflight.check_and_read(args, given, findings, cluster.size)
             if args.train and cluster.rank == 0:
                 held.enter_context(folder.claimed(Path(args.adapter_path)))
         self._free = free = auto.left_to_us(given)
@@ -75,93 +69,120 @@ class Job:
         held.enter_context(MemoryLimit(self.settled.limit))
 
     def run(self) -> None:
-        run_stock = rebound(
-            stock.run,
-            get_reporting_callbacks=self._callbacks,
-            load=self._load,
-            load_dataset=self._datasets,
-            train_model=self._set_up_and_train,
-            load_adapters=load_adapters,
-            evaluate_model=self._test,
-        )
-        try:
-            with display.showing_progress():
-                run_stock(self.args)
-        except Exception as error:
-            # After a ClusterError the other ranks know already, and come to no more meetings.
-            if not self.prepared and not isinstance(error, ClusterError):
-                self.cluster.meet(_LOADING, error=error)
-            raise
+        args = self.args
+        np.random.seed(args.seed)
+        with display.showing_progress():
+            try:
+                keywords = self._prepare()
+            except Exception as error:
+                # After a ClusterError the other ranks know already, and come to no more meetings.
+                if not isinstance(error, ClusterError):
+                    self.cluster.meet(_LOADING, error=error)
+                raise
+            self.cluster.meet(_LOADING)
+            run = None
+            if args.train:
+                with (
+                    attention_that_trains(self.model, args.max_seq_length),
+                    recurrence_that_fits(self.model, sharded=args.zero_stage != 0),
+                ):
+                    if args.zero_stage == 0:
+                        self._train_as_stock(keywords)
+                    else:
+                        run = self._train(keywords)
+            if args.test:
+                self._test(run)
 
-    def _callbacks(self, *args: Any, **kwargs: Any) -> Any:
-        if self.cluster.rank != 0:
-            return None
-        return callbacks.get_reporting_callbacks(*args, **kwargs)
-
-    def _load(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            loaded = load(*args, **kwargs | {"lazy": self.args.zero_stage != 0})
-        except (RuntimeError, ValueError, OSError, NetworkError) as error:
-            raise InputError(f"cannot load the model {self.args.model}: {error}") from error
-        self.vocabulary = vocabulary_size(loaded[0])
-        return loaded
-
-    def _datasets(self, args: SimpleNamespace, tokenizer: Any) -> Any:
-        splits = trial.load_splits(args, self.records, tokenizer, self.vocabulary)
-        train, valid, test = splits
+    def _prepare(self) -> dict[str, Any]:
+        """Load the model and the data. For training, returns the trainer's keywords."""
+        args, callback = self.args, None
+        if self.cluster.rank == 0:
+            callback = callbacks.get_reporting_callbacks(
+                args.report_to,
+                project_name=args.project_name,
+                log_dir=args.adapter_path,
+                config=vars(args),  # type: ignore[arg-type]
+            )
+        self.model, tokenizer = self._load()
+        self.splits = load_splits(args, self.records, tokenizer, vocabulary_size(self.model))
+        train, valid, _ = self.splits
         if self.records and args.train and not valid:
             display.say("note", "there is no valid.jsonl, so training goes without validation")
         if args.train and args.epochs:
             args.iters = data.iters_for(args, len(train))
-        draws = trial.try_rows(args, splits, partial(self.cluster.meet, _LOADING))
-        for verb, text in summary(args, splits, draws):
-            display.say(verb, text)
-        return train, valid, test
+        drawn = self._try_rows() if args.zero_stage else {}
+        if not args.train:
+            if args.adapter_path:
+                load_adapters(self.model, args.adapter_path)
+            return {}
 
-    def _meet_prepared(self) -> None:
-        self.prepared = True
-        self.cluster.meet(_LOADING)
-
-    def _set_up_and_train(self, args: SimpleNamespace, *rest: Any) -> None:
-        train_model = rebound(
-            stock.train_model,
-            train=self._train,
-            CacheDataset=_as_it_is,
-            save_config=lambda *_: None,
-        )
-        # mlx-lm clears this too, but only in the copy below, and we save the config from `args`.
         if args.fine_tune_type == "full":
-            args.lora_parameters = None
-        # We load the start file ourselves, while the model still has shapes to check it by.
-        train_model(varied(args, resume_adapter_file=None), *rest)
-
-    def _train(self, model: Module, optimizer: Optimizer, **keywords: Any) -> None:
-        with (
-            attention_that_trains(model, self.args.max_seq_length),
-            recurrence_that_fits(model, sharded=self.args.zero_stage != 0),
-        ):
-            self._train_model(model, optimizer, keywords)
-
-    def _train_model(self, model: Module, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
-        args = self.args
-        unfreeze(model, args.trainable)
-        self.merges = needs_merging(model)
+            args.lora_parameters = None  # As mlx-lm writes its config.
+        keywords = set_up(self.model, args)
+        unfreeze(self.model, args.trainable)
         if args.resume_adapter_file is not None:
-            load_start(model, args.resume_adapter_file)
+            load_start(self.model, args.resume_adapter_file)
             display.say("load", f"starting from {args.resume_adapter_file}")
-        for note in notes(args, model):
+        rows = (train[index] for index in drawn.get(train, ()))
+        stops.check_learnable(self.model, self._load_again, tokenizer, rows)
+        for note in notes(args, self.model):
             display.say("note", note)
-        self._meet_prepared()
-        if args.zero_stage == 0:
-            with self.cluster.together("preparing the output folder"):
-                if self.cluster.rank == 0:
-                    weights = folder.weights_path(keywords["args"].adapter_file)
-                    folder.set_earlier_run_aside(weights, args.resume_adapter_file)
-                    self._write_config()
-            trainer.train(model=model, optimizer=optimizer, **keywords)
-            return
-        sharded = wrap_as_planned(optimizer, model, self.keywords, self.settled.kept)
-        choice = self.settled.choice
+        # Whether the adapters must be merged into the saved weights for mlx-lm to load them.
+        self.merges = needs_merging(self.model)
+        adapter_file = Path(args.adapter_path, "adapters.safetensors")
+        return keywords | {
+            "args": replace(keywords["args"], adapter_file=adapter_file),
+            "train_dataset": CacheDataset(train.dataset),
+            "val_dataset": CacheDataset(valid.dataset),
+            "training_callback": callback,
+        }
+
+    def _load(self) -> tuple[Module, Any]:
+        args = self.args
+        trust = {"trust_remote_code": args.trust_remote_code}
+        try:
+            model, tokenizer, *_ = load(args.model, trust, lazy=args.zero_stage != 0, **trust)
+        except (RuntimeError, ValueError, OSError, NetworkError) as error:
+            raise InputError(f"cannot load the model {args.model}: {error}") from error
+        return model, tokenizer
+
+    def _load_again(self) -> Module:
+        """Lazily, to read a weight that the trained copy must leave unread."""
+        path, trust = folder_of(self.args.model), self.args.trust_remote_code
+        model: Module = load_model(path, lazy=True, trust_remote_code=trust)[0]
+        return model
+
+    def _try_rows(self) -> trial.Drawn:
+        args, (train, valid, test) = self.args, self.splits
+        count = self._most_rows() or args.iters * args.batch_size
+        drawn = {
+            train: order.Order(args.seed, len(train)).drawn(count),
+            valid: order.sample(len(valid), args.val_batches, args.batch_size),
+            test: order.sample(len(test), args.test_batches, args.batch_size) if args.test else [],
+        }
+        trial.try_rows(drawn, partial(self.cluster.meet, _LOADING))
+        for verb, text in summary(args, drawn):
+            display.say(verb, text)
+        return drawn
+
+    def _most_rows(self) -> int | None:
+        if not self.args.epochs:
+            return None
+        return data.rows_in_epochs(self.args.epochs, len(self.splits[0]))
+
+    def _train_as_stock(self, keywords: dict[str, Any]) -> None:
+        with self.cluster.together("preparing the output folder"):
+            if self.cluster.rank == 0:
+                weights = folder.weights_path(keywords["args"].adapter_file)
+                folder.set_earlier_run_aside(weights, self.args.resume_adapter_file)
+                self._write_config()
+        trainer.train(**keywords)
+
+    def _train(self, keywords: dict[str, Any]) -> Run:
+        args, choice = self.args, self.settled.choice
+        optimizer = wrap_as_planned(
+            keywords["optimizer"], self.model, self.keywords, self.settled.kept
+        )
         # `mlx_lm.lora` reads this option and does not pass it on.
         keywords["args"].clear_cache_threshold = getattr(args, "clear_cache_threshold", 0)
         settings = Settings(
@@ -169,16 +190,22 @@ class Job:
             keep_checkpoints=args.keep_checkpoints,
             keep_best=args.keep_best,
             row_shares=args.row_shares,
+            most_rows=self._most_rows(),
             model_name=Path(args.model).name,
             merges=self.merges,
-            fold=choice.fold if choice else None,
-            expected=Expected(choice.peaks, choice.seconds) if choice else None,
         )
-        self.training = Run(
-            keywords | {"model": model, "optimizer": sharded, "loss": loss}, settings
-        )
-        display.summary(sharded, args.grad_accumulation_steps, self.training.passes)
-        self.training(self._write_config, _refuse, args.resume_adapter_file)
+        if choice:
+            keywords["args"].grad_checkpoint = choice.grad_checkpoint
+            expected = Expected(choice.peaks, choice.seconds)
+            settings = replace(
+                settings, micro_batch=choice.micro_batch, fold=choice.fold, expected=expected
+            )
+        keywords |= {"optimizer": optimizer, "loss": loss}
+        keywords["iterate_batches"] = trainer.iterate_batches
+        run = Run(keywords, (self.splits[0], self.splits[1]), settings)
+        display.summary(optimizer, args.grad_accumulation_steps, run.passes)
+        run(self._write_config, _refuse, args.resume_adapter_file)
+        return run
 
     def _write_config(self) -> None:
         config = dict(vars(self.args))
@@ -187,35 +214,23 @@ class Job:
         text = json.dumps(config, indent=4, sort_keys=True)
         files.write_text(Path(self.args.adapter_path) / folder.CONFIG, text)
 
-    def _test(self, args: SimpleNamespace, model: Module, test_set: Any) -> None:
-        if not self.prepared:
-            self._meet_prepared()
-            if args.zero_stage in (3, "auto") or args.offload != "none":
-                may_offload = args.zero_stage == "auto" and "offload" in self._free
-                shard_for_test(model, self.keywords, may_offload, self.settled.insists, display.say)
-        evaluate = self._evaluate if args.zero_stage else trainer.evaluate
-        evaluate_model = rebound(stock.evaluate_model, evaluate=evaluate, CacheDataset=_as_it_is)
-        evaluate_model(args, model, test_set)
-
-    def _evaluate(self, **keywords: Any) -> float:
-        cluster = self.cluster
-        rows = None
-        if self.args.row_shares:
-            rows = checks.rows_by_rank(self.args.batch_size, cluster.size, self.args.row_shares)
-        weighing = Weighing(loss, trainer.iterate_batches, cluster.rank, rows)
-        batches = ending_in_a_meeting(
-            limited(weighing.evaluation, keywords["num_batches"]), cluster
-        )
-        keywords["num_batches"] = ALL_BATCHES
-        value: float = trainer.evaluate(**keywords, loss=weighing.loss, iterate_batches=batches)
-        if self.training:
-            self.training.metrics.finish(test_loss=value)
-        return value
-
-
-def _as_it_is(split: trial.Split) -> trial.Split:
-    """Our splits hold their tokens already, and need no other cache around them."""
-    return split
+    def _test(self, run: Run | None) -> None:
+        args, split = self.args, self.splits[2]
+        if args.zero_stage == 0:
+            stock.evaluate_model(args, self.model, split.dataset)
+            return
+        if not args.train and (args.zero_stage in (3, "auto") or args.offload != "none"):
+            may_offload = args.zero_stage == "auto" and "offload" in self._free
+            shard_for_test(
+                self.model, self.keywords, may_offload, self.settled.insists, display.say
+            )
+        sizes = MicroBatches.of(args.batch_size, self.cluster.size, args.row_shares)
+        layout = run.layout if run else Layout(sizes, args.max_seq_length)
+        rows = order.sample(len(split), args.test_batches, args.batch_size)
+        value = mean_loss(self.model, self.cluster, split, rows, layout)
+        if run:
+            run.metrics.finish(test_loss=value)
+        display.say("test", f"Test loss {value:.3f}, Test ppl {math.exp(min(value, 700)):.3f}.")
 
 
 def _refuse(problem: str) -> None:

@@ -170,14 +170,14 @@ class Output:
         except (OSError, ValueError, KeyError, TypeError):
             return math.inf
         then = label.get("valid_sha256")
-        if then is None or digest is None or then == digest:
+        if digest is None or then == digest:
             return lowest
         aside = unused_name(self.folder, "earlier")
         with files.writing(aside):
             files.publish(self.folder / BEST, aside)
         display.say(
             "note",
-            f"the validation data, or how it is cut or masked, has changed, so {BEST}/ starts "
+            f"the validation data, or how its loss is taken, has changed, so {BEST}/ starts "
             f"anew. The best weights on the old data are in {aside}",
         )
         return math.inf

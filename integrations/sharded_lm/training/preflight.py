@@ -22,7 +22,9 @@ _LOCAL_OPTIONS = {
 }
 
 
-def check_and_read(args: SimpleNamespace, findings: Findings, ranks: int) -> data.Records | None:
+def check_and_read(
+    args: SimpleNamespace, given: set[str], findings: Findings, ranks: int
+) -> data.Records | None:
     """The rows of the local data files, if any. Raises one error that lists every fault."""
     wrong = findings.wrong()
 
@@ -36,10 +38,10 @@ def check_and_read(args: SimpleNamespace, findings: Findings, ranks: int) -> dat
         return None
 
     attempt("train test", partial(checks.check_train_or_test, args))
-    attempt(
-        "batch_size row_shares",
-        partial(checks.rows_by_rank, args.batch_size, ranks, args.row_shares),
-    )
+    attempt("train_on mask_prompt", partial(checks.settle_train_on, args, given))
+    if args.zero_stage == 0:
+        attempt("batch_size", partial(checks.check_batch_size, args.batch_size, ranks))
+    attempt("row_shares", partial(checks.check_row_shares, args.row_shares, ranks))
     attempt("shares", partial(checks.check_shares, args.shares, ranks))
     attempt("iters epochs", partial(checks.check_updates, args))
     attempt("zero_stage", partial(checks.check_stage_zero, args))

@@ -1,105 +1,122 @@
-"""The trainer's reports, with true iterations: shown, recorded, and passed on to the caller."""
+"""A run's reports: shown, recorded, and passed on to the caller's callback."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import mlx.core as mx
 from mlx_lm.tuner.callbacks import TrainingCallback
 
+from sharded_lm.compat.trainer import Stepped
 from sharded_lm.training import display
 from sharded_lm.training.expected import Comparison, Expected
-from sharded_lm.training.feed import Feed
+from sharded_lm.training.feed import Pass
 from sharded_lm.training.metrics import REPORTING, Metrics
+from sharded_lm.training.schedule import Schedule
 from sharded_optim import ShardedOptimizer
 from sharded_optim.integration import Handle
 
 
-class Reports(TrainingCallback):
-    """For one call of the trainer, on every rank. `done` iterations were those of earlier runs."""
+@dataclass
+class _Tally:
+    """Sums over some iterations. Their mean loss is `loss / weight`."""
+
+    loss: float = 0.0
+    weight: float = 0.0
+    targets: float = 0.0
+    seconds: float = 0.0
+    iterations: int = 0
+
+    def add(self, other: "_Tally", share: float) -> None:
+        """One iteration, which is that share of `other`."""
+        self.loss += share * other.loss
+        self.weight += share * other.weight
+        self.targets += share * other.targets
+        self.seconds += share * other.seconds
+        self.iterations += 1
+
+
+class Reports:
+    """For all ranks. The iterations of an update share its figures alike."""
 
     def __init__(
         self,
         optimizer: ShardedOptimizer,
         metrics: Metrics,
-        feed: Feed,
-        done: int,
-        iters: int,
-        wrapped: TrainingCallback | None,
-        after_validation: Callable[[int, float], None],
+        schedule: Schedule,
+        callback: TrainingCallback | None,
+        expected: Expected | None,
     ) -> None:
-        self.optimizer, self.cluster = optimizer, Handle(optimizer).cluster
-        self.metrics, self.done, self.wrapped = metrics, done, wrapped
-        self.feed, self.weighing = feed, feed.weighing
-        self.after_validation, self.progress = after_validation, display.Progress(done, iters)
-        self._empty_rows_noted = 0
-        self._comparison: Comparison | None = None
-        self._seconds = 0.0  # Of all the steps that have been reported.
-
-    def expect(self, expected: Expected | None) -> None:
+        self._optimizer, self._cluster = optimizer, Handle(optimizer).cluster
+        self._metrics, self._schedule, self._callback = metrics, schedule, callback
+        self._progress = display.Progress(schedule.done, schedule.last)
         self._comparison = Comparison(expected) if expected else None
+        # The passes that no iteration has been given yet, and the last iteration that was.
+        self._passes, self._given = _Tally(), schedule.done
+        self._unreported, self._reported, self._in_all = _Tally(), _Tally(), _Tally()
 
-    def stepped(self, iteration: int) -> None:
-        self.progress.stepped(iteration, self.done + self.feed.computed(iteration - self.done))
+    def stepped(self, taken: Pass, figures: Stepped) -> None:
+        self._passes.loss += figures.loss * taken.weight
+        self._passes.weight += taken.weight * taken.counts
+        self._passes.targets += figures.targets
+        self._passes.seconds += figures.seconds
+        self._progress.stepped(self._given, self._schedule.accumulation / taken.of)
 
-    def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
-        counted, self.weighing.counted = self.weighing.counted, []
-        mine = [mx.get_peak_memory(), sum(counted)]
-        peaks, counts = zip(*self.cluster.share(REPORTING, mine))
-        share = sum(counts) / (len(counted) * len(counts))
-        iteration = train_info["iteration"] + self.done
-        loss = train_info["train_loss"] / share if share else math.nan
-        computed = self.feed.computed(train_info["iteration"])
-        self._seconds += self.feed.args.steps_per_report / train_info["iterations_per_second"]
+    def reach(self, iteration: int) -> None:
+        """The passes since the last call were those of the iterations up to this one."""
+        passes, self._passes = self._passes, _Tally()
+        covered = range(self._given + 1, iteration + 1)
+        self._given = iteration
+        # Iterations after the last update compute nothing, so a report of only those repeats it.
+        left_over = not self._schedule.updates_at(iteration) and not passes.seconds
+        for own in covered:
+            if not left_over:
+                self._unreported.add(passes, 1 / len(covered))
+                self._in_all.add(passes, 1 / len(covered))
+            if self._schedule.reports_at(own):
+                if self._unreported.iterations:
+                    self._reported, self._unreported = self._unreported, _Tally()
+                self.report(own)
+
+    def report(self, iteration: int) -> None:
+        tally, optimizer = self._reported, self._optimizer
+        peaks, weights = zip(*self._cluster.share(REPORTING, [mx.get_peak_memory(), tally.weight]))
+        loss = tally.loss * len(weights) / sum(weights) if sum(weights) else math.nan
+        per_second = 1 / tally.seconds if tally.seconds else 0.0
         if self._comparison:
             self._comparison.memory(peaks)
-            self._comparison.time(computed / self.feed.args.grad_accumulation_steps, self._seconds)
-        if self.feed.folds:
-            train_info = train_info | self._even_speeds(train_info, computed)
-        figures = display.Figures(loss, train_info["tokens_per_second"], max(peaks))
-        self.progress.trained(iteration, self.done + computed, figures)
-        self.metrics.add(
-            {
-                "iteration": iteration,
+            updates = self._in_all.iterations / self._schedule.accumulation
+            self._comparison.time(updates, self._in_all.seconds)
+        shared = {
+            "iteration": iteration,
+            "learning_rate": optimizer.learning_rate.item(),
+            "tokens_per_second": tally.targets * per_second,
+        }
+        self._progress.trained(
+            iteration, display.Figures(loss, tally.targets * per_second, max(peaks))
+        )
+        self._metrics.add(
+            shared
+            | {
                 "loss": loss,
-                "grad_norm": self.optimizer.grad_norm.item(),
-                "learning_rate": train_info["learning_rate"],
-                "tokens_per_second": train_info["tokens_per_second"],
-                "skipped_steps": self.optimizer.skipped_steps,
+                "grad_norm": optimizer.grad_norm.item(),
+                "skipped_steps": optimizer.skipped_steps,
                 "peak_bytes": max(peaks),
             }
         )
-        if not self._empty_rows_noted:
-            self.note_empty_rows()
-        if self.wrapped is not None:
-            self.wrapped.on_train_loss_report(
-                train_info | {"iteration": iteration, "train_loss": loss}
+        if self._callback is not None:
+            self._callback.on_train_loss_report(
+                shared
+                | {
+                    "train_loss": loss,
+                    "iterations_per_second": tally.iterations * per_second,
+                    "trained_tokens": round(self._in_all.targets),
+                    "peak_memory": mx.get_peak_memory() / 1e9,
+                }
             )
 
-    def _even_speeds(self, train_info: dict[str, Any], computed: int) -> dict[str, float]:
-        """Since the run began, because a fold takes all its time in its first step."""
-        steps_a_second = computed / self._seconds
-        tokens_a_step = train_info["trained_tokens"] / train_info["iteration"]
-        return {
-            "iterations_per_second": steps_a_second,
-            "tokens_per_second": tokens_a_step * steps_a_second,
-        }
-
-    def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
-        iteration, loss = val_info["iteration"] + self.done, val_info["val_loss"]
-        self.progress.validated(iteration, loss)
-        self.metrics.add_validation(iteration, loss)
-        if self.wrapped is not None:
-            self.wrapped.on_val_loss_report(val_info | {"iteration": iteration})
-        self.after_validation(iteration, loss)
-
-    def note_empty_rows(self) -> None:
-        """All ranks."""
-        count = sum(self.cluster.share(REPORTING, self.weighing.empty_rows))
-        if count > self._empty_rows_noted:
-            self._empty_rows_noted = count
-            display.say(
-                "note",
-                f"training rows with no target so far: {count}. They count for nothing. If their "
-                "prompts fill max_seq_length, raise it",
-            )
+    def validated(self, iteration: int, loss: float, seconds: float) -> None:
+        self._progress.validated(iteration, loss)
+        self._metrics.add_validation(iteration, loss)
+        if self._callback is not None:
+            info = {"iteration": iteration, "val_loss": loss, "val_time": seconds}
+            self._callback.on_val_loss_report(info)

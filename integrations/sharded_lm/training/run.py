@@ -1,9 +1,11 @@
-"""One call of mlx-lm's trainer with a sharded optimizer, and all that we do around it."""
+"""One run of mlx-lm's trainer with a sharded optimizer, and all that we do around it."""
 
 import contextlib
-import copy
+import hashlib
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,21 +13,25 @@ from mlx_lm.tuner import trainer
 
 from sharded_lm.compat.adapters import merged
 from sharded_lm.compat.console import stock_display_off
-from sharded_lm.compat.datasets import digest_of
-from sharded_lm.compat.saves import Period
-from sharded_lm.compat.validation import ALL_BATCHES
-from sharded_lm.inputs.checks import rows_by_rank
+from sharded_lm.compat.recomputation import recomputing
+from sharded_lm.compat.trainer import Trainer
+from sharded_lm.head.split import why_not_together
+from sharded_lm.inputs.checks import check_row_shares
+from sharded_lm.planning.micro_batches import MicroBatches
 from sharded_lm.planning.whole_run import wear_warning
-from sharded_lm.training import display
-from sharded_lm.training.batches import Weighing
+from sharded_lm.rows.split import Rows
+from sharded_lm.training import display, order
+from sharded_lm.training.batches import USUAL_LOSSES, BatchFeed
 from sharded_lm.training.checkpointer import Checkpointer
 from sharded_lm.training.departure import telling_what_is_safe
 from sharded_lm.training.expected import Expected
-from sharded_lm.training.feed import Feed, Finished, fold_size
+from sharded_lm.training.feed import Feed, Pass, RowFeed
+from sharded_lm.training.layout import Layout
 from sharded_lm.training.metrics import Metrics
 from sharded_lm.training.output import Output
 from sharded_lm.training.position import Position
 from sharded_lm.training.reports import Reports
+from sharded_lm.training.schedule import Schedule
 from sharded_lm.training.signals import stopping_gently
 from sharded_optim.integration import Cluster, CompileOff, Handle
 
@@ -37,6 +43,7 @@ _SHARED_ARGS = (
     "steps_per_report",
     "steps_per_eval",
     "steps_per_save",
+    "max_seq_length",
     "grad_checkpoint",
     "grad_accumulation_steps",
 )
@@ -44,52 +51,68 @@ _SHARED_ARGS = (
 
 @dataclass(frozen=True)
 class Settings:
-    """The options that we add to the trainer's. `sharded_lm.train` documents them."""
+    """The options that we add to the trainer's. `sharded_lm.train` documents the first four."""
 
     resume: bool
     keep_checkpoints: int
     keep_best: bool
     row_shares: Sequence[float] | None
+    # Under `epochs`: the rows after which the run ends.
+    most_rows: int | None = None
     # For the plot's title.
     model_name: str | None = None
     # Whether the main weights file has the adapters merged into their layers.
     merges: bool = False
-    # With tiles: the most micro-batches to fold, if a plan has found that not all would fit.
+    # If a plan has found that no more would fit: the most rows in a micro-batch, and with tiles
+    # the most micro-batches to fold.
+    micro_batch: int | None = None
     fold: int | None = None
     expected: Expected | None = None
 
 
+def is_usual(stock: dict[str, Any]) -> bool:
+    """Whether the trainer's keywords leave the loss and the batches to us."""
+    return stock["loss"] in USUAL_LOSSES and stock["iterate_batches"] is trainer.iterate_batches
+
+
 class Run:
-    """Calls the trainer once, and does its saving for it. Every method is for all ranks.
+    """Every method is for all ranks. `stock` holds the trainer's keywords.
 
     A run begins (afresh, or from a checkpoint), trains until its last iteration or a signal, and
-    ends with a save. The trainer counts steps from 1 each time, so an iteration is a step plus the
-    iterations `done` by earlier runs. `stock` holds the trainer's keywords.
+    ends with a save. The trainer takes the steps. Whatever else the schedule calls for is done
+    while it waits for its next batch.
     """
 
-    def __init__(self, stock: dict[str, Any], settings: Settings) -> None:
-        self.stock = stock
-        self.settings = settings
-        self.optimizer = stock["optimizer"]
+    def __init__(
+        self, stock: dict[str, Any], splits: tuple[Rows, Rows], settings: Settings
+    ) -> None:
+        self.stock, self.splits, self.settings = stock, splits, settings
+        self.model, self.optimizer = stock["model"], stock["optimizer"]
         self.args = args = stock["args"]
         self.handle = Handle(self.optimizer)
         self.cluster = cluster = self.handle.cluster
-        valid_set = stock["val_dataset"]
-        rows = _agree_on_settings(cluster, args, settings, bool(valid_set))
-        inner = stock.get("iterate_batches", trainer.iterate_batches)
-        self.weighing = Weighing(stock["loss"], inner, cluster.rank, rows)
-        self.position = Position(cluster, args, stock["train_dataset"], valid_set)
+        self.validates = bool(stock["val_dataset"]) and (
+            args.val_batches == -1 or args.val_batches > 0
+        )
+        _agree_on_settings(cluster, stock, splits, settings, self.validates)
+        sizes = MicroBatches.of(
+            args.batch_size, cluster.size, settings.row_shares, settings.micro_batch
+        )
+        self.layout = Layout(sizes, args.max_seq_length)
+        self.position = Position(cluster, args, splits[0], settings.most_rows)
         self.output = Output(self.optimizer, args.adapter_file, settings.keep_checkpoints)
         if settings.merges:
-            self.output.merged = merged(stock["model"])
-        self.checkpointer = Checkpointer(self.handle, stock["model"], self.output, self.position)
+            self.output.merged = merged(self.model)
+        self.checkpointer = Checkpointer(self.handle, self.model, self.output, self.position)
         self._valid_digest = None
         if settings.keep_best and cluster.rank == 0:
-            self._valid_digest = digest_of(valid_set, args.max_seq_length)
-        self.fold = fold_size(self.handle, stock, settings.fold)
-        # The gradient passes of an update.
-        self.passes = math.ceil(args.grad_accumulation_steps / self.fold)
-        self.done = 0
+            self._valid_digest = self._digest_of_validation()
+        micro_batches = args.grad_accumulation_steps
+        if is_usual(stock):
+            micro_batches = sizes.count(args.batch_size * args.grad_accumulation_steps)
+        self.fold = self._fold_size(settings.fold or micro_batches)
+        # The gradient passes of a usual update.
+        self.passes = math.ceil(micro_batches / self.fold)
         # The iteration whose weights were last saved.
         self.saved: int | None = None
         # Whether a signal has ended the run early.
@@ -105,38 +128,127 @@ class Run:
         output = self.output
         saves = f"a checkpoint in {output.checkpoints}" if output.keep else str(output.weights)
         with display.showing_progress(), stopping_gently(self.cluster, saves):
-            self._begin(start)
+            schedule = self._begin(start)
             with telling_what_is_safe(self.cluster, self.checkpointer.what_is_safe):
-                output.label_with(write_config, last=max(self.done, self.args.iters))
-                self.metrics = Metrics(self.cluster, output.folder, self.done, self._title())
-                if self.done < self.args.iters:
+                output.label_with(write_config, last=max(schedule.done, schedule.last))
+                self.metrics = Metrics(self.cluster, output.folder, schedule.done, self._title())
+                if schedule.iterations:
                     keys = "Ctrl-C, even on mlx.launch," if self.cluster.size > 1 else "Ctrl-C"
                     display.say("note", f"{keys} saves {saves} and then stops")
-                    self._call_trainer()
+                    self._train(schedule)
                 if self.args.iters > 0 and not self.stopped and not self.optimizer.step.item():
                     on_no_update(self._why_no_update())
                 self._end()
 
-    def _begin(self, start: str | None) -> None:
+    def _begin(self, start: str | None) -> Schedule:
         self.output.prepare()
-        if self.settings.resume and (extra := self.output.resume()) is not None:
-            self.checkpointer.restore(extra)
-            self.done = self.position.iteration
-            left = self.args.iters - self.done
-            rest = f"{left} are left" if left > 0 else "none are left"
-            display.say(
-                "load", f"resuming after iteration {self.done} of {self.args.iters}; {rest}"
-            )
+        resumed = self.output.resume() if self.settings.resume else None
+        if resumed is not None:
+            self.checkpointer.restore(resumed)
         else:
             if self.settings.resume:
                 display.say("note", f"no checkpoint in {self.output.folder}, so starting afresh")
             self.output.start_afresh(start)
-        if self.settings.row_shares:
-            self.position.check_same_draws()
-        left = max(0, self.args.iters - self.done)
-        saves = left // self.args.steps_per_save + 1
+        done, last = self.position.iteration, self.position.last_iteration()
+        schedule = Schedule.of(self.args, done, last, self.validates)
+        left = len(schedule.iterations)
+        if resumed is not None:
+            rest = f"{left} are left" if left else "none are left"
+            display.say("load", f"resuming after iteration {done} of {last}; {rest}")
+        saves = left // schedule.save_every + 1
         self.output.forecast(saves)
-        self._warn_of_wear(left // self.args.grad_accumulation_steps, saves)
+        self._warn_of_wear(left // schedule.accumulation, saves)
+        return schedule
+
+    def _train(self, schedule: Schedule) -> None:
+        feed = self._feed(schedule)
+        callback, expected = self.stock["training_callback"], self.settings.expected
+        reports = Reports(self.optimizer, self.metrics, schedule, callback, expected)
+        stepper = Trainer(self.model, self.optimizer, self.args, feed.loss)
+        with contextlib.ExitStack() as held:
+            held.callback(self.handle.count_only, 1)
+            if self.args.grad_checkpoint:
+                held.enter_context(recomputing(self.model))
+            if self.fold > 1:  # Each mix of lengths would need a trace of its own.
+                held.callback(CompileOff().end)
+            if self.cluster.rank == 0:
+                held.enter_context(stock_display_off())
+            # The trainer's updates all have as many passes, so another number needs another call.
+            passes = self._passes(schedule, feed, reports)
+            for count, alike in itertools.groupby(passes, key=lambda taken: taken.of):
+                stepper.take(
+                    (taken.batch for taken in alike),
+                    count,
+                    lambda figures: reports.stepped(self._taken, figures),
+                )
+        self.optimizer.discard_gradients()
+
+    def _passes(self, schedule: Schedule, feed: Feed, reports: Reports) -> Iterator[Pass]:
+        """The run itself. When it goes on after a pass, the trainer has taken that step."""
+        for iteration in schedule.iterations:
+            if (passes := feed.passes(iteration)) is None:
+                return
+            if schedule.validates_before(iteration):
+                self._validate(feed, reports, iteration - 1)
+            for self._taken in passes:
+                yield self._taken
+            if updated := schedule.updates_at(iteration):
+                self.position.updated(iteration)
+            if feed.is_ready(iteration):
+                reports.reach(iteration)
+            self.stopped = updated and self.cluster.stopping and iteration < schedule.last
+            if schedule.saves_at(iteration):
+                self.output.save_weights(iteration)
+                self.saved = self.position.iteration
+            # Now, because a later forward pass may change buffers.
+            if schedule.checkpoints_at(iteration):
+                self.checkpointer.save()
+            if self.stopped:
+                return
+
+    def _feed(self, schedule: Schedule) -> Feed:
+        if not is_usual(self.stock):
+            row_shares = self.settings.row_shares
+            return BatchFeed(self.handle, self.stock, row_shares, schedule, self.position)
+        return RowFeed(
+            self.model,
+            self.cluster,
+            self.splits,
+            self.args,
+            self.layout,
+            self.fold,
+            schedule,
+            self.position,
+        )
+
+    def _validate(self, feed: Feed, reports: Reports, iteration: int) -> None:
+        began = time.perf_counter()
+        loss = feed.validate()
+        reports.validated(iteration, loss, time.perf_counter() - began)
+        if self.settings.keep_best:
+            self.output.keep_if_best(iteration, loss, self._valid_digest)
+
+    def _digest_of_validation(self) -> str | None:
+        """The same only where losses can be compared."""
+        valid = self.splits[1]
+        digest = valid.digest()
+        if digest is None or not is_usual(self.stock):
+            return digest
+        rows = order.sample(len(valid), self.args.val_batches, self.args.batch_size)
+        return hashlib.sha256(f"{digest} {len(rows)}".encode()).hexdigest()
+
+    def _fold_size(self, most: int) -> int:
+        """How many micro-batches go through a unit together."""
+        # Where nothing moves, folding would only take memory.
+        if most == 1 or not self.handle.tile_tokens or not self.handle.moves_in_each_pass():
+            return 1
+        own = "the loss or the batches are the caller's own"
+        if is_usual(self.stock):
+            own = why_not_together(self.model)
+        if why := next(filter(None, self.cluster.share(_STARTING, own)), ""):
+            display.say("note", f"each micro-batch moves the weights again, because {why}")
+            return 1
+        return most
 
     def _warn_of_wear(self, updates: int, saves: int) -> None:
         weights, checkpoint = self.handle.file_sizes()
@@ -147,39 +259,8 @@ class Run:
         if warning := wear_warning(updates * each_update + saves * each_save):
             display.say("warning", warning)
 
-    def _call_trainer(self) -> None:
-        args = copy.copy(self.args)
-        args.iters -= self.done
-        args.steps_per_eval = self._continued(args.steps_per_eval)
-        args.steps_per_report = self._continued(args.steps_per_report)
-        args.steps_per_save = Period(args.steps_per_save, self._after_step)
-        feed = Feed(self.handle, args, self.weighing, self.position, self.fold)
-        args.val_batches = ALL_BATCHES
-        callback = self.stock["training_callback"]
-        self.reports = Reports(
-            self.optimizer,
-            self.metrics,
-            feed,
-            self.done,
-            self.args.iters,
-            callback,
-            self._validated,
-        )
-        self.reports.expect(self.settings.expected)
-        ours: dict[str, Any] = {"args": args, "iterate_batches": feed.batches, "loss": feed.loss}
-        ours["training_callback"] = self.reports
-        with contextlib.ExitStack() as held, contextlib.suppress(Finished):
-            held.callback(self.handle.count_only, 1)
-            if self.fold > 1:
-                held.callback(CompileOff().end)
-            if self.cluster.rank == 0:
-                held.enter_context(stock_display_off())
-            trainer.train(**self.stock | ours)
-        self.optimizer.discard_gradients()
-        self.reports.note_empty_rows()
-
     def _title(self) -> str:
-        model = self.settings.model_name or getattr(self.stock["model"], "model_type", "a model")
+        model = self.settings.model_name or getattr(self.model, "model_type", "a model")
         return f"{model} (folder: {self.output.folder.name})"
 
     def _why_no_update(self) -> str:
@@ -201,52 +282,31 @@ class Run:
             display.say("stop", f"at iteration {self.position.iteration}{then}")
             raise SystemExit(0)
 
-    def _validated(self, iteration: int, loss: float) -> None:
-        if self.settings.keep_best:
-            self.output.keep_if_best(iteration, loss, self._valid_digest)
-        self.position.validated()
-
-    def _continued(self, period: int) -> Period:
-        """`period`, counted from the start of the first run and not of this one."""
-        return Period(period, lambda step: (step + self.done) % period)
-
-    def _after_step(self, step: int) -> int:
-        """Runs on every rank where the trainer asks whether to save. The answer is always no."""
-        accumulation = self.args.grad_accumulation_steps
-        iteration = step + self.done
-        updated = step % accumulation == 0
-        self.reports.stepped(iteration)
-        if updated:
-            self.position.updated(iteration)
-        self.stopped = updated and self.cluster.stopping and iteration < self.args.iters
-        until_save = -iteration % int(self.args.steps_per_save)
-        if until_save == 0:
-            self.output.save_weights(iteration)
-            self.saved = self.position.iteration
-        # At the last update before a save or the end: a later forward pass may change buffers.
-        if updated and min(until_save, self.args.iters - iteration) < accumulation:
-            self.checkpointer.save()
-        if self.stopped or iteration == self.args.iters:
-            raise Finished
-        return 1  # The remainder of `step % steps_per_save`: the trainer saves only at 0.
-
 
 def _agree_on_settings(
-    cluster: Cluster, args: Any, settings: Settings, has_validation: bool
-) -> Sequence[int] | None:
-    """All ranks: refuse settings that are wrong or differ. Returns each rank's rows of a batch."""
-    rows = None
+    cluster: Cluster,
+    stock: dict[str, Any],
+    splits: tuple[Rows, Rows],
+    settings: Settings,
+    validates: bool,
+) -> None:
+    """All ranks: refuse settings that are wrong or differ."""
+    args = stock["args"]
+    facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
+    del facts["model_name"]  # Each rank may have the model in another folder.
     with cluster.together(_STARTING):
         keep = settings.keep_checkpoints
         if not isinstance(keep, int) or keep < 0:
             raise ValueError(f"keep_checkpoints must be 0 or more, not {keep!r}.")
-        if args.steps_per_save < 1 or args.grad_accumulation_steps < 1:
-            raise ValueError("steps_per_save and grad_accumulation_steps must be at least 1.")
-        if settings.keep_best and not (has_validation and args.val_batches):
+        if min(args.steps_per_save, args.grad_accumulation_steps, args.batch_size) < 1:
+            raise ValueError(
+                "batch_size, steps_per_save and grad_accumulation_steps must be at least 1."
+            )
+        if settings.keep_best and not validates:
             raise ValueError("keep_best needs validation. Add validation data and val_batches.")
-        if settings.row_shares is not None:
-            rows = rows_by_rank(args.batch_size, cluster.size, settings.row_shares)
-    facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
-    del facts["model_name"]  # Each rank may have the model in another folder.
-    cluster.agree(_STARTING, facts | {"row_shares": rows, "having validation data": has_validation})
-    return rows
+        check_row_shares(settings.row_shares, cluster.size)
+        if is_usual(stock):
+            if not len(splits[0]):
+                raise ValueError("The training set has no rows. Add some.")
+            facts["the numbers of training and validation rows"] = list(map(len, splits))
+    cluster.agree(_STARTING, facts | {"having validation data": validates})

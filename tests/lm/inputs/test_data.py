@@ -10,8 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.tuner.datasets import load_dataset
 
-from sharded_lm.inputs import data, jsonl, trial
+from sharded_lm.inputs import data, jsonl
 from sharded_lm.inputs.options import InputError, parse
+from sharded_lm.rows import trial
+from sharded_lm.rows.split import load_splits
+from sharded_lm.training.order import Order
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -22,15 +25,17 @@ CHAT = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "co
 
 
 class Tokenizer:
-    eos_token_id = 0
+    eos_token_id, eos_token_ids = 0, (0,)
 
-    def encode(self, text):
+    def encode(self, text, **_):
         return list(text.encode())
 
-    def apply_chat_template(self, messages, tools=None, **_):
-        """As strict as a template can be."""
-        texts = [m["role"] + (m["content"] if "tool_calls" not in m else "") for m in messages]
-        return self.encode(texts[0] + "".join(texts + [repr({**tool}) for tool in tools or ()]))
+    def decode(self, tokens):
+        return bytes(tokens).decode(errors="replace")
+
+    def apply_chat_template(self, messages, tools=None, tokenize=True, **_):
+        text = repr(tools) + "".join(f"{m['role']}{m.get('content')}\0" for m in messages)
+        return self.encode(text) if tokenize else text
 
 
 def options(folder, **changes):
@@ -44,9 +49,10 @@ def lines(*rows):
 
 
 def load(args, tokenizer=None):
-    splits = trial.load_splits(args, data.read(args), tokenizer or Tokenizer(), 256)
-    trial.try_rows(args, splits, lambda: None)
-    return [split.rows for split in splits]
+    splits = load_splits(args, data.read(args), tokenizer or Tokenizer(), 256)
+    drawn = {split: Order(args.seed, len(split)).drawn(args.iters) for split in splits}
+    trial.try_rows(drawn, lambda: None)
+    return splits
 
 
 def message(args):
@@ -125,11 +131,11 @@ def test_datasets_equal_mlx_lms(write, row, changes):
         (TEXT, '{"n": ' + "[" * 100 + "]" * 100 + "}", "limit of 100 levels"),
         (TEXT, "[" * 100_000, "limit of 100 levels"),
         (PAIR, '{"prompt": "a"}', "'completion' is missing"),
-        (PAIR, '{"prompt": "a", "completion": null}', "'completion' is not a string"),
+        (PAIR, '{"prompt": "a", "completion": null}', "'completion' is null"),
         (PAIR, '{"prompt": "a", "completion": "b", "tools": "c"}', "'tools' is not a list"),
         (CHAT, '{"messages": []}', "not a list of messages"),
         (CHAT, '{"messages": [{"from": "human"}]}', "message 1 has no 'role'"),
-        (CHAT, '{"messages": [{"role": "user"}]}', "'content' of message 1 is not a string"),
+        (CHAT, '{"messages": [{"role": "user"}]}', "message 1 is null or has no content"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -143,16 +149,12 @@ def test_a_broken_line_gives_its_file_and_number(write, first, broken, expected)
 def test_a_broken_row_is_an_error_only_if_the_run_would_draw_it(write):
     content, verdicts = lines(*[TEXT] * 5, {"txt": "a"}), []
     for seed in range(8):
-        np.random.seed(seed)
-        order = np.random.permutation(6).tolist()
-        np.random.seed(seed)
-        if drawn := 5 in order[:3]:
-            assert "train.jsonl:6" in message(write(content, iters=3))
+        if drawn := 5 in np.random.default_rng([seed, 0]).permutation(6)[:3]:
+            assert "train.jsonl:6" in message(write(content, iters=3, seed=seed))
         else:
             with pytest.warns(RuntimeWarning, match=r"never draws: 1.*train.jsonl:6"):
-                load(write(content, iters=3))
+                load(write(content, iters=3, seed=seed))
         verdicts.append(drawn)
-        assert np.random.permutation(6).tolist() == order
     assert set(verdicts) == {True, False}
 
 
@@ -168,8 +170,13 @@ def test_letter_case_of_files_and_fields_does_not_matter(tmp_path):
     (tmp_path / "Train.JSONL").write_text(lines({"TEXT": "a", "Text": "b"}))
     assert "found 'TEXT', 'Text'" in message(options(tmp_path))
     (tmp_path / "Train.JSONL").write_text(lines(CHAT).replace("user", "User"))
-    with pytest.warns(RuntimeWarning, match="the role 'User'"):
-        data.read(options(tmp_path))
+    (sequence,) = load(options(tmp_path))[0][0].sequences
+    assert b"usera" in bytes(sequence.tokens.tolist())
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_that_is_one_json_array_is_told_so(write, indent):
+    assert ":1: the file holds a JSON array" in message(write(json.dumps([TEXT], indent=indent)))
 
 
 def test_checking_does_work_in_proportion_to_the_rows(write):
@@ -196,17 +203,18 @@ def test_an_unknown_format_lists_the_known_ones(write):
 
 
 def test_masking_needs_a_prompt(write):
-    assert "drop mask_prompt" in message(write(lines(TEXT), mask_prompt=True))
+    assert "drop mask_prompt" in message(write(lines(TEXT), train_on="last_reply"))
     alone = {"messages": CHAT["messages"][:1]}
-    assert "drop mask_prompt" in message(write(lines(alone), mask_prompt=True))
+    assert "drop mask_prompt" in message(write(lines(alone), train_on="replies"))
 
 
-def test_only_the_splits_in_use_must_fill_a_batch(write):
-    one, two = lines(TEXT), lines(TEXT, TEXT)
-    assert "train.jsonl: a batch needs 2 rows" in message(write(one, batch_size=2))
-    assert "valid.jsonl: a batch needs 2 rows" in message(write(two, one, batch_size=2))
-    assert "test.jsonl: a batch" in message(write(two, two, one, batch_size=2, test=True))
-    assert data.read(write(two, one, one, batch_size=2, val_batches=0)).valid == [TEXT]
+def test_only_at_stage_zero_must_the_splits_in_use_fill_a_batch(write):
+    one, two, stock = lines(TEXT), lines(TEXT, TEXT), {"batch_size": 2, "zero_stage": 0}
+    assert data.read(write(one, one, one, batch_size=2, test=True)).test == [TEXT]
+    assert "train.jsonl: at stage 0 a batch needs 2 rows" in message(write(one, **stock))
+    assert "valid.jsonl: at stage 0 a batch needs 2 rows" in message(write(two, one, **stock))
+    assert "test.jsonl: at stage 0" in message(write(two, two, one, **stock, test=True))
+    assert data.read(write(two, one, one, **stock, val_batches=0)).valid == [TEXT]
     assert data.read(write(two, "\n", batch_size=2)).valid == []
 
 
@@ -305,4 +313,4 @@ def test_a_damaged_line_is_usable_or_refused_by_number(write, row, start, length
     except InputError as error:
         assert "train.jsonl:2: " in str(error) or "train.jsonl:3: " in str(error)
     else:
-        assert all(train.process(row)[0] for row in train)
+        assert all(train[index].length for index in range(len(train)))

@@ -14,11 +14,14 @@ def model(tmp_path_factory):
 def command(model, tmp_path):
     """Runs `sharded_lm.lora` with SGD on fake ranks, and returns its folder."""
 
-    def command(more, out="out", ranks=1, data=DATA):
+    def argv(more, out="out", data=DATA):
         places = ["--model", model, "--data", data, "--adapter-path", tmp_path / out]
         usual = "--train --num-layers -1 --optimizer sgd --learning-rate 0.05 --zero-stage 3"
-        argv = [*map(str, places), *f"{usual} --val-batches 1 --steps-per-report 1 {more}".split()]
-        run_ranks(ranks, lambda _: lora.run(argv))
+        return [*map(str, places), *f"{usual} --val-batches 1 --steps-per-report 1 {more}".split()]
+
+    def command(more, out="out", ranks=1, data=DATA):
+        run_ranks(ranks, lambda _: lora.run(argv(more, out, data)))
         return tmp_path / out
 
+    command.argv = argv
     return command

@@ -7,7 +7,7 @@ import mlx.optimizers as optim
 import pytest
 
 import sharded_lm
-from sharded_lm.training.run import Run
+from sharded_lm.training.reports import Reports
 from sharded_optim.gather.tiles.blueprint import Blueprint
 from tests.support import models
 from tests.support.parity import trainer_run
@@ -18,16 +18,16 @@ A_MATRIX = 4 * WIDTH * WIDTH
 
 def most_bytes_left_to_the_collector(kind, keywords, monkeypatch, folder):
     """By any step of an uncompiled run, where Python holds real arrays."""
-    left, after_step = [], Run._after_step
+    left, stepped = [], Reports.stepped
 
-    def collecting(run, step):
+    def collecting(*arguments):
         mx.synchronize()
         before = mx.get_active_memory()
         gc.collect(1)  # All that the step made is young, since the collector is off.
         left.append(before - mx.get_active_memory())
-        return after_step(run, step)
+        stepped(*arguments)
 
-    monkeypatch.setattr(Run, "_after_step", collecting)
+    monkeypatch.setattr(Reports, "stepped", collecting)
     model = models.tuned(models.llama(2, WIDTH), kind)
     args = {"iters": 4, "grad_accumulation_steps": 2, "batch_size": 2, "steps_per_save": 9}
     args |= {"train": sharded_lm.train, "keywords": keywords}

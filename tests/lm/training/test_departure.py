@@ -10,7 +10,6 @@ import mlx.core as mx
 import pytest
 
 from sharded_lm import lora
-from sharded_lm.inputs.errors import InputError
 from sharded_optim.distributed import watchdog
 from sharded_optim.distributed.cluster import Cluster
 from tests.lm.training.test_interruptions import after_iteration
@@ -110,13 +109,11 @@ def test_resuming_on_fewer_ranks_trains_as_if_none_had_left(flags, before, after
     assert_same_weights(got, want, start)
 
 
-def test_a_batch_that_the_rest_do_not_divide_resumes_by_row_shares(command):
+def test_a_batch_that_the_rest_do_not_divide_resumes(command):
     def weights(folder):
         return read_files(folder)["adapters.safetensors"][1]
 
     want = weights(command("--batch-size 3 --iters 2", "straight"))
     start = weights(command("--batch-size 3 --iters 1", "resumed"))
-    with pytest.raises(InputError, match="cannot be split evenly"):
-        command("--batch-size 3 --iters 2", "new", ranks=2)
     got = weights(command("--batch-size 3 --iters 2 --resume", "resumed", ranks=2))
     assert_same_weights(got, want, start)

@@ -8,7 +8,6 @@ import pytest
 from mlx_lm.tuner.trainer import default_loss
 
 import sharded_lm
-from sharded_lm.training import folding
 from sharded_optim import ShardedOptimizer
 from sharded_optim.disk.reads import Reads
 from sharded_optim.disk.spill import Spill
@@ -28,8 +27,10 @@ TILES = {"tile_tokens": 40}
 
 def trained(kind, stage, folder, train=sharded_lm.train, keywords=TILES, **args):
     model = models.tuned(models.llama(2), kind)
-    args |= {"train": train, "keywords": keywords} if stage else {}
-    return trainer_run(model, optim.SGD(0.1), stage, f"{folder}/{kind}{stage}", **AWKWARD | args)
+    args |= {"train": train, "keywords": keywords}
+    return trainer_run(
+        model, optim.SGD(0.1), stage, f"{folder}/{kind}{len(keywords)}", **AWKWARD | args
+    )
 
 
 def on_two_ranks(*arguments, **keywords):
@@ -37,8 +38,8 @@ def on_two_ranks(*arguments, **keywords):
     return run_ranks(2, lambda _: trained(*arguments, **keywords))
 
 
-def assert_as_stock(kind, stage, folder, **keywords):
-    wanted = on_two_ranks(kind, 0, folder)
+def assert_as_unfolded(kind, stage, folder, **keywords):
+    wanted = on_two_ranks(kind, 1, folder, **keywords | {"keywords": {}})
     for got, want in zip(on_two_ranks(kind, stage, folder, **keywords), wanted):
         assert_same_run(got, want)
 
@@ -47,14 +48,14 @@ def assert_as_stock(kind, stage, folder, **keywords):
     ("kind", "stage", "more"),
     [("all", 2, {}), ("all", 3, {"offload": "all", "shares": [1, 2]}), ("qlora", 3, {})],
 )
-def test_losses_and_files_are_stocks(kind, stage, more, tmp_path, capsys):
-    assert_as_stock(kind, stage, tmp_path, keywords=TILES | more)
+def test_losses_and_files_are_those_of_an_unfolded_run(kind, stage, more, tmp_path, capsys):
+    assert_as_unfolded(kind, stage, tmp_path, keywords=TILES | more)
     assert "weights again" not in capsys.readouterr().out
 
 
-def test_an_update_in_folds_of_three_and_one_is_stocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("sharded_lm.training.run.fold_size", lambda *_: 3)
-    assert_as_stock("all", 3, tmp_path)
+def test_an_update_in_folds_of_three_and_one_is_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr("sharded_lm.training.run.Run._fold_size", lambda *_: 3)
+    assert_as_unfolded("all", 3, tmp_path)
 
 
 def test_passes_side_by_side_see_their_callers_context():
@@ -65,15 +66,9 @@ def test_passes_side_by_side_see_their_callers_context():
         assert side_by_side(model, [proofs_are_assumed] * 2) == [True, True]
 
 
-def test_the_comparison_notices_validation_batches_that_are_drawn_late(tmp_path, monkeypatch):
-    monkeypatch.setattr(folding.Folding, "_draw_any_validation", lambda *_: None)
-    with pytest.raises(AssertionError):
-        assert_as_stock("all", 3, tmp_path)
-
-
 def on_a_real_rank():
     mx.disable_compile()
-    assert_same_run(trained("all", 3, "."), trained("all", 0, "."))
+    assert_same_run(trained("all", 3, "."), trained("all", 1, ".", keywords={}))
 
 
 def test_on_real_ranks(tmp_path):
@@ -84,7 +79,7 @@ def test_a_loss_of_ones_own_is_not_folded_and_the_run_says_so(tmp_path, capsys):
     def train(*arguments, **keywords):
         sharded_lm.train(*arguments, loss=lambda *given: default_loss(*given), **keywords)
 
-    assert_as_stock("all", 3, tmp_path, train=train)
+    assert_as_unfolded("all", 3, tmp_path, train=train)
     assert "moves the weights again, because the loss" in capsys.readouterr().out
 
 
@@ -111,7 +106,6 @@ def test_a_resumed_command_with_empty_rows_equals_the_unfolded_one(more, command
     want = command(f"{flags} --iters 12", "want", 2, data)
     for iters in (6, 12):
         got = command(f"{flags} --iters {iters} --tile-tokens 64 --resume", "got", 2, data)
-    # The first run's last validation is one that the other never made, so resuming skips it.
     assert_same_weights(weights(got), weights(want), weights(model, "model.safetensors"))
     for key in ("iteration", "loss"):
         ours, theirs = ([r[key] for r in metrics(f) if "loss" in r] for f in (got, want))

@@ -78,14 +78,14 @@ def watch_saves(see):
 
 
 def after_iteration(iteration, action):
-    report = Reports.on_train_loss_report
+    report = Reports.report
 
-    def reporting(self, info):
-        report(self, info)
-        if info["iteration"] + self.done == iteration:
+    def reporting(self, reported):
+        report(self, reported)
+        if reported == iteration:
             action()
 
-    Reports.on_train_loss_report = reporting
+    Reports.report = reporting
 
 
 def lose_output(kind):

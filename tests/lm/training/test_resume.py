@@ -13,6 +13,10 @@ import pytest
 from mlx_lm.tuner import trainer
 
 import sharded_lm
+from sharded_lm.planning.micro_batches import MicroBatches
+from sharded_lm.rows.sequence import Sequence
+from sharded_lm.training.layout import Layout
+from sharded_lm.training.order import Order
 from sharded_optim import CheckpointError, ClusterError, ShardedOptimizer
 from sharded_optim.testing import run_ranks
 from tests.support import models
@@ -145,10 +149,11 @@ def test_another_seed_gives_other_weights(straight, tmp_path):
     assert raw(tmp_path / "adapters.safetensors") != raw(straight / "adapters.safetensors")
 
 
-def test_weights_files_equal_those_of_the_stock_trainer(straight, tmp_path):
-    run(tmp_path, train=trainer.train)
-    assert len(files(tmp_path)) == 4
-    assert files(tmp_path).items() <= files(straight).items()
+def test_with_a_loss_of_ones_own_the_files_are_the_stock_trainers(tmp_path):
+    run(tmp_path / "stock", train=trainer.train)
+    run(tmp_path / "ours", loss=lambda *batch: trainer.default_loss(*batch))
+    assert len(files(tmp_path / "stock")) == 4
+    assert files(tmp_path / "stock").items() <= files(tmp_path / "ours").items()
 
 
 def test_three_steps_and_three_more_equal_six(straight, tmp_path):
@@ -303,10 +308,12 @@ def test_metrics_has_a_row_per_report_with_the_worst_ranks_peak(tmp_path, monkey
 
 def test_metrics_holds_the_true_gradient_norm(straight):
     model = Tiny()
-    np.random.seed(0)
     mx.random.seed(0)
-    batch = next(trainer.iterate_batches(ROWS, 2, 2048))
-    gradients = nn.value_and_grad(model, trainer.default_loss)(model, *batch)[1]
+    first = [Sequence.after(ROWS[row][0], 0) for row in Order(0, len(ROWS)).rows(0, 2)]
+    first.sort(key=len, reverse=True)
+    tokens, _ = Layout(MicroBatches.of(2, 1, None), 2048).batch(first)
+    lengths = mx.array([[0, len(sequence) - 1] for sequence in first])  # With no padding.
+    gradients = nn.value_and_grad(model, trainer.default_loss)(model, tokens, lengths)[1]
     want = optim.clip_grad_norm(gradients, 1.0)[1].item()
     assert metrics(straight)[0]["grad_norm"] == pytest.approx(want, rel=1e-5)
 

@@ -3,25 +3,25 @@
 import json
 
 import mlx.core as mx
-import numpy as np
 import pytest
-from mlx_lm.tuner import trainer
 from mlx_lm.tuner.datasets import CacheDataset, load_dataset
 from mlx_lm.utils import load_tokenizer
 
 from sharded_lm import lora
 from sharded_lm.compat.datasets import digest_of
-from sharded_lm.inputs import data, trial
+from sharded_lm.inputs import checks, data, options
 from sharded_lm.inputs.errors import InputError
-from sharded_lm.inputs.options import parse
-from sharded_lm.inputs.summary import summary
+from sharded_lm.rows import trial
+from sharded_lm.rows.split import load_splits
+from sharded_lm.rows.summary import summary
+from sharded_lm.training.order import Order
 from sharded_optim.testing import run_ranks
 from tests.support.tiny_model import CONFIG, write_model
 
 TURNS = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<eos>{% endfor %}"
 TOOLS = (
     "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
-    "{% for pair in call.function.arguments|items %}{{ pair }}{% endfor %}{% endfor %}"
+    "{{ call.function.name }}{% for pair in call.function.arguments|items %}{{ pair }}{% endfor %}{% endfor %}"
     "{{ raise_exception('no system role') if m.role == 'system' }}<eos>{% endfor %}"
 )
 LONG = "Fog is coming over the harbour and the amber lamp is lit."
@@ -38,7 +38,10 @@ def chat(*texts):
 
 
 def calling(arguments):
-    return {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
+    return {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
 
 
 def write_rows(folder, rows):
@@ -63,22 +66,25 @@ def tried(tokenizer, tmp_path):
     def tried(rows, flags="", template=None):
         write_rows(tmp_path, rows)
         tokenizer.chat_template = template or opening("")
-        args = parse(["--data", str(tmp_path), *f"--train --batch-size 1 {flags}".split()])
-        splits = trial.load_splits(args, data.read(args), tokenizer, CONFIG["vocab_size"])
-        draws = trial.try_rows(args, splits, lambda: None)
-        return args, splits[0], "\n".join(text for _, text in summary(args, splits, draws))
+        argv = ["--data", str(tmp_path), *f"--train --batch-size 1 {flags}".split()]
+        args, given, _ = options.read(argv)
+        checks.settle_train_on(args, given)
+        train = load_splits(args, data.read(args), tokenizer, CONFIG["vocab_size"])[0]
+        drawn = {train: Order(args.seed, len(train)).drawn(args.iters * args.batch_size)}
+        trial.try_rows(drawn, lambda: None)
+        return args, train, "\n".join(text for _, text in summary(args, drawn))
 
     return tried
 
 
 @pytest.fixture
 def command(model, tmp_path):
-    def command(rows, config="", ranks=1):
+    def command(rows, config="", ranks=1, more=()):
         write_rows(tmp_path, rows)
         (tmp_path / "run.yaml").write_text(config)
         places = ["--model", model, "--data", tmp_path, "-c", tmp_path / "run.yaml"]
         flags = f"--train --zero-stage 3 --num-layers -1 --batch-size {ranks}"
-        argv = [*map(str, places), "--adapter-path", str(tmp_path / "out"), *flags.split()]
+        argv = [*map(str, places), "--adapter-path", str(tmp_path / "out"), *flags.split(), *more]
         run_ranks(ranks, lambda _: lora.run(argv))
 
     return command
@@ -93,42 +99,23 @@ def test_a_token_beyond_the_embedding_is_refused_unless_it_is_cut_off(tried, tok
     assert "cut to 4 tokens: 1" in tried(rows, "--max-seq-length 4")[2]
 
 
-@pytest.mark.parametrize("answer", ["7", "e", "<think>x</think>7"])
-def test_a_mask_that_hides_the_whole_answer_is_refused(tried, answer):
-    template = opening("((").replace("m.content", "m.content.split('</think>')[-1]")
-    with pytest.raises(InputError, match=r"^\S+jsonl:3: mask_prompt would hide the whole answer"):
-        tried([chat("a", LONG), chat("a", answer)], "--mask-prompt", template)
+def test_the_summary_shows_a_row_with_its_targets_marked(tried, tmp_path):
+    said = tried([chat("a" * 999, "b")], "--mask-prompt")[2]
+    shown = f"user\n{'a' * 75} … {'a' * 65}<eos>assistant\n⟦b<eos>⟧"
+    assert f"{tmp_path}/train.jsonl:2, with its targets in ⟦⟧: {shown}" in said
 
 
-@pytest.mark.parametrize("answer", [LONG, "\u9727"], ids=["words", "one character of three bytes"])
-def test_a_mask_that_hides_the_start_of_the_answer_gets_a_note(tried, answer):
-    said = tried([chat("a", answer)], "--mask-prompt", opening("("))[2]
-    assert "hides the start of the answer: 1, first " in said
-
-
-@pytest.mark.parametrize(
-    "template",
-    [opening(""), TURNS, opening("(((").replace("{{ m.content }}", "[[[[[{{ m.content }}")],
-    ids=["a prefix", "no generation prompt", "differs before the answer"],
-)
-def test_a_mask_that_spares_the_answer_is_no_fault(tried, template):
-    assert "hides" not in tried([chat("7", "7"), chat("a", "")], "--mask-prompt", template)[2]
-
-
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [{"messages": [calling({})]}, chat("", "b"), chat("a", None), chat("a", " ")],
-        [{"prompt": "", "completion": answer} for answer in ("b", 0, None, "")],
-    ],
-)
-def test_an_answer_that_is_not_there_gets_a_note(tried, rows, tmp_path):
-    assert f"empty or null: 2, first {tmp_path}/train.jsonl:4." in tried(rows)[2]
+def test_an_empty_answer_gets_a_note_and_a_null_one_is_refused(tried, tmp_path):
+    rows = [{"prompt": "", "completion": answer} for answer in ("b", 0, " ", "")]
+    assert f"empty reply: 2, first {tmp_path}/train.jsonl:4." in tried(rows)[2]
+    for field in ("prompt", "completion"):
+        with pytest.raises(InputError, match=rf"train.jsonl:6: '{field}' is null"):
+            tried([*rows, rows[0] | {field: None}])
 
 
 def test_an_unknown_role_gets_one_warning(tried):
-    rows = [{"messages": [{"role": role, "content": "a"}]} for role in ("model", "user ", "gpt")]
-    with pytest.warns(RuntimeWarning, match=r"train.jsonl:3 has the role 'user '") as caught:
+    rows = [{"messages": [{"role": role, "content": "a"}]} for role in ("model", "human", "gpt")]
+    with pytest.warns(RuntimeWarning, match=r"train.jsonl:3 has the role 'human'") as caught:
         tried(rows)
     assert len(caught) == 1
 
@@ -136,28 +123,14 @@ def test_an_unknown_role_gets_one_warning(tried):
 def test_masked_earlier_replies_get_a_note(tried):
     rows = [chat("a", "b"), chat("a", "b", "c", "d")]
     assert "earlier replies: 1, first " in (said := tried(rows, "--mask-prompt")[2])
-    assert "train.jsonl:3. Only the last message is trained" in said
+    assert "train.jsonl:3. Only the last is trained. For all of them, set train_on: replies" in said
     assert "replies" not in tried(rows)[2]
 
 
-@pytest.mark.parametrize(
-    ("messages", "blamed"),
-    [
-        ([calling("{}") | {"content": "a"}], "the 'arguments' of a tool call in message 1"),
-        ([calling({}), calling("{}"), calling("{}")], "'arguments' of a tool call in message 2"),
-        ([{"role": "system", "content": "a"}, calling({})], "no system role"),
-    ],
-)
-def test_the_field_at_fault_is_the_one_blamed(tried, messages, blamed):
-    rows = [{"messages": [calling({"a": 1})]}, {"messages": messages}]
-    with pytest.raises(InputError, match=rf"^\S+train.jsonl:3: .*{blamed}") as caught:
+def test_a_templates_own_error_is_passed_on(tried):
+    rows = [{"messages": [{"role": "system", "content": "a"}, calling({})]}]
+    with pytest.raises(InputError, match=r"^\S+train.jsonl:2: .*no system role"):
         tried(rows, template=TOOLS)
-    assert "content" not in str(caught.value)
-
-
-def test_arguments_as_text_are_trained_where_the_template_takes_them(tried):
-    template = TOOLS.replace("|items", "")
-    assert "1 of 1 rows" in tried([{"messages": [calling("{}")]}], template=template)[2]
 
 
 def test_only_the_first_ten_bad_rows_are_named(tried):
@@ -166,40 +139,31 @@ def test_only_the_first_ten_bad_rows_are_named(tried):
     assert len(caught.value.problems) == 11
 
 
-def test_batches_digest_and_targets_are_stocks(tried, tokenizer, tmp_path):
-    rows = [chat(LONG[: 6 * n], LONG[n:]) | dict.fromkeys("xy"[: n % 3]) for n in range(1, 10)]
+def test_the_summary_counts_the_rows_own_tokens_and_the_digest_is_the_releases(
+    tried, tokenizer, tmp_path
+):
+    rows = [chat(LONG[: 6 * n], LONG[n:]) for n in range(1, 10)]
     args, ours, said = tried(rows, "--mask-prompt --batch-size 2 --max-seq-length 45")
     (tmp_path / "train.jsonl").write_text((tmp_path / "train.jsonl").read_text().lstrip())
     stocks = CacheDataset(load_dataset(args, tokenizer)[0])
-    got, want = (list(trainer.iterate_batches(split, 2, 45, seed=1)) for split in (ours, stocks))
-    assert [[a.tolist() for a in b] for b in got] == [[a.tolist() for a in b] for b in want]
-    assert digest_of(ours, 60) == digest_of(stocks, 60)
-
-    def model(tokens):
-        return mx.zeros((*tokens.shape, CONFIG["vocab_size"]))
-
-    targets = sum(trainer.default_loss(model, *batch)[1].item() for batch in want)
-    assert f"train.jsonl: draws 8 of 9 rows, with {targets} targets" in said
+    assert ours.digest() == digest_of(stocks, 45)
+    targets = sum(max(0, min(len(stocks[i][0]), 45) - stocks[i][1]) for i in range(9))
+    assert f"train.jsonl: draws 9 of 9 rows, with {targets} targets" in said
     assert "rows that are cut to 45 tokens" in said
-    # Sorted by their number of fields, the last is the eighth.
-    assert f"do not fill a batch of 2: 1, first {tmp_path}/train.jsonl:9." in said
 
 
 def test_a_short_run_tokenizes_only_what_it_draws_and_only_once(tried, tokenizer):
     calls, encode = [], tokenizer.encode
-    tokenizer.encode = lambda text: calls.append(text) or encode(text)
-    np.random.seed(0)
+    tokenizer.encode = lambda text, **k: calls.append(text) or encode(text, **k)
     _, split, said = tried([{"text": f"row {n}"} for n in range(500)], "--iters 5")
-    assert "never drawn: 495. One pass takes 500 iterations" in said
-    assert len(calls) == 6  # A file's first row is always tried.
-    for _ in zip(range(5), trainer.iterate_batches(split, 1, 32, loop=True)):
-        assert len(calls) == 6
-    assert split[0][0].itemsize == 4
+    assert "never drawn: 495. One epoch takes 500 iterations" in said
+    assert [split[row] for row in Order(0, 500).rows(0, 5)]
+    assert sum(text.startswith("row") for text in calls) == 6  # A file's first is always tried.
+    assert split[0].sequences[0].tokens.itemsize == 4
 
 
 def test_a_bad_row_that_was_not_foreseen_is_still_named(tried):
     """As after a resume with another seed."""
-    np.random.seed(1)
     with pytest.warns(RuntimeWarning, match="never draws"):
         _, split, _ = tried([{"text": "a"}, {"text": 1}], "--iters 1")
     with pytest.raises(InputError, match=r"train.jsonl:3: 'text' is not a string"):
@@ -207,13 +171,28 @@ def test_a_bad_row_that_was_not_foreseen_is_still_named(tried):
 
 
 def test_rows_of_a_hub_dataset_are_tried_too(tokenizer, monkeypatch):
-    def load(args, watched):
-        return data.create_dataset([{"text": "a"}, {"text": None}], watched, args), [], []
+    def load(args, tokenizer):
+        return data.create_dataset([{"text": "a"}, {"text": None}], tokenizer, args), [], []
 
     monkeypatch.setattr(data, "load_dataset", load)
-    args = parse(["--train", "--batch-size", "1"])
+    train = load_splits(options.parse(["--train"]), None, tokenizer, 448)[0]
     with pytest.raises(InputError, match=r"^row 2 of the train split: "):
-        trial.try_rows(args, trial.load_splits(args, None, tokenizer, 448), lambda: None)
+        trial.try_rows({train: [0, 1]}, lambda: None)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_stop_token_that_a_frozen_head_never_learnt_is_refused(bits, command, tmp_path):
+    quantization = {"quantization": {"group_size": 32, "bits": bits}} if bits else {}
+    folder = write_model(tmp_path / "base", tie_word_embeddings=False, **quantization)
+    weights = mx.load(str(folder / "model.safetensors"))
+    for name in [name for name in weights if name.startswith("lm_head")]:
+        weights[name][0] = weights[name][447]
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    with pytest.raises(InputError, match=r"never learnt the token '<eos>'.*--trainable"):
+        command([{"text": "a"}], "iters: 1", more=["--model", str(folder)])
+    fix = "lora_parameters: {keys: [lm_head]}" if bits else "trainable: lm_head"
+    command([{"text": "a"}], f"iters: 1\n{fix}", more=["--model", str(folder)])
 
 
 def test_every_rank_refuses_before_the_first_step(command, tmp_path):
