@@ -187,6 +187,10 @@ class Handle:
         """Only this share of this rank's micro-batches counts in an update. The rest gave zeros."""
         self._sharding.status.state["counted"] = mx.array(float(share))
 
+    def trust_rows_to_differ(self) -> None:
+        """The trainer deals the rows itself, so identical gradients only mean repeated data."""
+        self._sharding.status.warns_of_identical = False
+
     def file_sizes(self) -> tuple[int, int]:
         """The bytes of a weights file, and of a checkpoint."""
         checkpoints = self._sharding.parts.checkpoints

@@ -68,7 +68,9 @@ def check_loss(size: Size) -> Finding:
     lengths = mx.array([[row, _SHORT_ROW - row] for row in range(rows)])
     mx.eval(batch)
     ours, our_peak = _loss_and_gradients(loss, model, batch, lengths)
-    stock, stock_peak = _loss_and_gradients(default_loss, model, batch, lengths)
+    # Stock takes one token more of each row for a target.
+    shorter = lengths - mx.array([0, 1])
+    stock, stock_peak = _loss_and_gradients(default_loss, model, batch, shorter)
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours, stock)]
     error = float(np.max(errors))
     if not error <= _TOLERANCE:

@@ -71,7 +71,8 @@ class Status:
         }
         # How many skipped updates the user has been told of.
         self.reported = 0
-        self._told_identical = False
+        # Whether to say so, once, if all ranks compute the same gradients.
+        self.warns_of_identical = True
         # What this rank knows of the cause of a fault, beyond its kind.
         self.details: dict[Fault, str] = {}
         self.scale_loss(scales_loss)
@@ -120,8 +121,8 @@ class Status:
         return RuntimeError(f"{detail}{_MESSAGES[fault]} The update was not applied.")
 
     def _report_identical(self, seen: dict[str, Any]) -> None:
-        if not self._told_identical and seen["identical"].item():
-            self._told_identical = True
+        if self.warns_of_identical and seen["identical"].item():
+            self.warns_of_identical = False
             warn(
                 "All ranks computed identical gradients, so they seem to train on the same rows, "
                 "and the extra machines add memory but no speed. Give each rank its own rows."

@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from mlx_lm.tuner.trainer import TrainingArgs
+from mlx_lm.tuner.trainer import TrainingArgs, default_loss
 
 import sharded_lm
 from sharded_optim import ShardedOptimizer
@@ -28,6 +28,11 @@ def adamw():
     return optim.AdamW(optim.linear_schedule(0.125, 0.0, 8))
 
 
+def stocks_loss(*arguments):
+    """As a caller's own, so that batches and targets are those that the fixture had."""
+    return default_loss(*arguments)
+
+
 def train(folder, iters, seed=0, resume=False):
     def rank(_):
         model = Bigram()
@@ -35,7 +40,7 @@ def train(folder, iters, seed=0, resume=False):
         args = TrainingArgs(batch_size=2, iters=iters, adapter_file=folder / "adapters.safetensors")
         np.random.seed(seed)
         mx.random.seed(seed)
-        sharded_lm.train(model, optimizer, ROWS, None, args, resume=resume)
+        sharded_lm.train(model, optimizer, ROWS, None, args, stocks_loss, resume=resume)
 
     run_ranks(2, rank)
 

@@ -3,17 +3,17 @@
 import re
 
 import mlx.core as mx
-from mlx_lm.tuner.trainer import default_loss
 
 from sharded_lm import checkup
 from sharded_lm.planning.planner import Planner
+from tests.support import textbook
 
 TINY = checkup.Size(vocabulary=2000, width=32, blocks=1, tokens=256)
 
 
 def test_a_loss_with_a_wrong_gradient_fails(monkeypatch):
     def steeper(*arguments):
-        value, count = default_loss(*arguments)
+        value, count = textbook.loss(*arguments)
         return value + (value - mx.stop_gradient(value)) / 100, count
 
     monkeypatch.setattr(checkup, "loss", steeper)
@@ -22,7 +22,7 @@ def test_a_loss_with_a_wrong_gradient_fails(monkeypatch):
 
 
 def test_a_loss_that_holds_all_its_logits_is_a_warning(monkeypatch):
-    monkeypatch.setattr(checkup, "loss", default_loss)
+    monkeypatch.setattr(checkup, "loss", textbook.loss)
     _, verdict, text = checkup.check_loss(TINY)
     assert verdict == "warning" and "0.5 or less was expected" in text
 

@@ -12,6 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 from mlx_lm import load
+from mlx_lm.tuner.trainer import default_loss
 
 from sharded_lm.compat.trainer import set_up
 from sharded_lm.inputs.options import parse
@@ -26,6 +27,11 @@ def updates_of(rows, size, seed=0, count=None, epochs=None, start=0):
         order += np.random.default_rng([seed, epoch]).permutation(len(rows)).tolist()
     order = order[start:total]
     return [[rows[i] for i in order[at : at + size]] for at in range(0, len(order), size)]
+
+
+def loss(model, batch, lengths):
+    """mlx-lm's loss, kept from taking the token after a row's end for a target."""
+    return default_loss(model, batch, lengths - mx.array([0, 1]))
 
 
 def _sum_of_losses(model, tokens, is_target):
@@ -48,7 +54,7 @@ def train(model, optimizer, updates):
     model.train()
     losses = []
     for rows in filter(_targets, updates):
-        count, loss, total = _targets(rows), 0.0, None
+        count, mean, total = _targets(rows), 0.0, None
         for row in (row for row in rows if any(row[1][1:])):
             # Metal's fused attention has no gradient for 8 tokens or fewer.
             with mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1):
@@ -56,11 +62,11 @@ def train(model, optimizer, updates):
                 gradients = tree_map(lambda g, count=count: g.astype(mx.float32) / count, gradients)
                 total = gradients if total is None else tree_map(mx.add, total, gradients)
                 mx.eval(total, value)
-            loss += value.item() / count
+            mean += value.item() / count
         weights = model.trainable_parameters()
         optimizer.update(model, tree_map(lambda g, w: g.astype(w.dtype), total, weights))
         mx.eval(model.parameters(), optimizer.state)
-        losses.append(loss)
+        losses.append(mean)
     return losses
 
 

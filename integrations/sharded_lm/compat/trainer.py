@@ -76,7 +76,13 @@ class Trainer:
         )
         with contextlib.suppress(_Finished):
             trainer.train(
-                self.model, self.optimizer, None, None, args, self.loss, iterate_batches, _Ear(hear)
+                model=self.model,
+                optimizer=self.optimizer,
+                train_dataset=None,
+                args=args,
+                loss=self.loss,
+                iterate_batches=iterate_batches,
+                training_callback=_Ear(hear),
             )
 
 

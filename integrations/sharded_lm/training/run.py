@@ -210,6 +210,7 @@ class Run:
         if not is_usual(self.stock):
             row_shares = self.settings.row_shares
             return BatchFeed(self.handle, self.stock, row_shares, schedule, self.position)
+        self.handle.trust_rows_to_differ()
         return RowFeed(
             self.model,
             self.cluster,

@@ -1,4 +1,4 @@
-"""`sharded_lm.loss` trains as `default_loss` does, without ever holding all the logits."""
+"""`sharded_lm.loss` trains as the plain cross-entropy does, without ever holding all the logits."""
 
 import functools
 import gc
@@ -9,14 +9,14 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
-from mlx_lm.tuner.trainer import default_loss, train
+from mlx_lm.tuner.trainer import train
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import sharded_lm
 from sharded_lm.head import chunks
 from sharded_lm.head import loss as chunked
 from sharded_optim.testing import run_ranks
-from tests.support import cluster, models
+from tests.support import cluster, models, textbook
 from tests.support.marks import needs_standin
 from tests.support.parity import assert_same_run, loop_run, trainer_run
 from tests.support.skipping import SKIPPING, assume_proofs
@@ -73,7 +73,7 @@ def run(make, stage, loss, steps=2):
 
 def assert_trains_as_stock(make, stages=(0, 3), tolerance=1e-3):
     def rank(_):
-        want = run(make, 0, default_loss)
+        want = run(make, 0, textbook.loss)
         for stage in stages:
             assert_same_run(run(make, stage, sharded_lm.loss), want, tolerance)
 
@@ -82,7 +82,7 @@ def assert_trains_as_stock(make, stages=(0, 3), tolerance=1e-3):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", HEADS)
-def test_each_kind_of_head_gives_stocks_weights(name):
+def test_each_kind_of_head_gives_the_plain_weights(name):
     assert_trains_as_stock(HEADS[name])
 
 
@@ -102,7 +102,7 @@ def test_a_float16_model_keeps_its_loss_scale():
         def half():
             return models.llama(2, dtype=mx.float16)
 
-        got, want = (run(half, 3, faint(loss), 1) for loss in (sharded_lm.loss, default_loss))
+        got, want = (run(half, 3, faint(loss), 1) for loss in (sharded_lm.loss, textbook.loss))
         return got.optimizer.grad_norm.item() / want.optimizer.grad_norm.item()
 
     assert run_ranks(2, rank) == pytest.approx([1, 1], rel=0.01)
@@ -160,11 +160,10 @@ def test_a_layer_of_the_head_with_a_constant_input_is_trained():
 def under_the_trainer():
     chunks._FEWEST_TOKENS = 16
 
-    def ours(*args, **keywords):
-        train(*args, loss=sharded_lm.loss, **keywords)
+    ours, plain = (functools.partial(train, loss=loss) for loss in (sharded_lm.loss, textbook.loss))
 
     for name, stage, more in (("tied", 3, {"grad_checkpoint": True}), ("quantized", 2, {})):
-        want = trainer_run(HEADS[name](), optim.SGD(0.1), 0, f"{name}-stock")
+        want = trainer_run(HEADS[name](), optim.SGD(0.1), 0, f"{name}-plain", train=plain)
         assert_same_run(
             trainer_run(HEADS[name](), optim.SGD(0.1), stage, name, train=ours, **more), want
         )
@@ -199,7 +198,7 @@ def test_at_2048_tokens_it_adds_less_than_a_quarter_of_the_logits(training, monk
         return mx.get_peak_memory() - before
 
     logits = 2048 * vocabulary * 4
-    assert peak(sharded_lm.loss, vocabulary) < logits / 4 < logits < peak(default_loss, vocabulary)
+    assert peak(sharded_lm.loss, vocabulary) < logits / 4 < logits < peak(textbook.loss, vocabulary)
 
 
 def logits_arrays_added(words, width):
@@ -231,7 +230,7 @@ def test_on_metals_queue_it_adds_at_most_half_of_the_logits(words, width, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(CONFIGS.keys() - UNTRAINABLE.keys()))
-def test_every_architecture_gets_stocks_loss_and_gradients(name, record_property):
+def test_every_architecture_gets_the_plain_loss_and_gradients(name, record_property):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_trains_as_stock(lambda: build(name).train(), stages=[3])

@@ -6,7 +6,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from mlx_lm.tuner.trainer import default_loss
 
 import sharded_lm
 from sharded_lm.head import chunks, split
@@ -16,7 +15,7 @@ from sharded_lm.head.verdicts import HeadCode
 from sharded_optim.distributed.chain import Chain
 from sharded_optim.testing import rehearse, run_ranks
 from tests.lm.head.test_loss import INSEPARABLE, batch, with_head
-from tests.support import models
+from tests.support import models, textbook
 from tests.support.parity import assert_same_run, loop_run, wrap
 from tests.zoo.configs import build
 
@@ -106,7 +105,7 @@ def trained(name, stage, loss, first_changed):
 @pytest.mark.parametrize("first_changed", [0, 1])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_changed_head_gives_the_plain_losss_weights(name, first_changed):
-    want, reason = trained(name, 0, default_loss, first_changed), CHANGES[name][2]
+    want, reason = trained(name, 0, textbook.loss, first_changed), CHANGES[name][2]
     for stage in (0, 3):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

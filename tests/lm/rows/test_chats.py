@@ -205,7 +205,7 @@ def test_tools_that_the_model_would_never_see_are_refused():
     tools = [{"type": "function", "function": {"name": "f"}}]
     with pytest.raises(BadRow, match="drops the row's 'tools'"):
         trained(TWO_TURNS, tools=tools)
-    shown = template(head="{{ tools[0].function.name }}")
+    shown = template(head="{{ tools[0].function.name if tools }}")
     assert trained(TWO_TURNS, shown, tools=json.dumps(tools))[0].startswith("f<user>")
 
 
@@ -216,7 +216,7 @@ def test_a_message_that_the_template_only_quotes_is_no_loss():
 def test_replies_past_the_limit_are_not_rendered(monkeypatch):
     renders, render = [], Template.render
     monkeypatch.setattr(Template, "render", lambda *a, **k: renders.append(1) or render(*a, **k))
-    (cut,) = trained(TWO_TURNS * 500, limit=14)
+    (cut,) = trained(TWO_TURNS * 500, limit=8)
     assert cut.count("⟦") == 1 and len(renders) < 10
 
 

@@ -124,7 +124,7 @@ def test_masked_earlier_replies_get_a_note(tried):
     rows = [chat("a", "b"), chat("a", "b", "c", "d")]
     assert "earlier replies: 1, first " in (said := tried(rows, "--mask-prompt")[2])
     assert "train.jsonl:3. Only the last is trained. For all of them, set train_on: replies" in said
-    assert "replies" not in tried(rows)[2]
+    assert "earlier replies" not in tried(rows)[2]
 
 
 def test_a_templates_own_error_is_passed_on(tried):

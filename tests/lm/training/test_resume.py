@@ -150,6 +150,7 @@ def test_another_seed_gives_other_weights(straight, tmp_path):
 
 
 def test_with_a_loss_of_ones_own_the_files_are_the_stock_trainers(tmp_path):
+    (tmp_path / "stock").mkdir()
     run(tmp_path / "stock", train=trainer.train)
     run(tmp_path / "ours", loss=lambda *batch: trainer.default_loss(*batch))
     assert len(files(tmp_path / "stock")) == 4
