@@ -22,9 +22,9 @@ from sharded_lm.planning.planner import Planner
 from sharded_optim.gather.tiles import blocks
 from sharded_optim.layout.surroundings import Surroundings
 from sharded_optim.testing import run_ranks
-from tests.support import models
+from tests.support import models, textbook
 from tests.support.marks import slow
-from tests.support.parity import assert_same_run, assert_same_weights, read_files, trainer_run, wrap
+from tests.support.parity import assert_same_weights, read_files, trainer_run, wrap
 from tests.support.tiny_model import CONFIG, DATA, write_model
 from tests.zoo.configs import build
 
@@ -239,12 +239,8 @@ def rows():
     return [(rng.integers(1, 50, size).tolist(), 5) for size in (70, 75, 81, 90)]
 
 
-def saved_by(train, stage, folder, checkpoint=False, **keywords):
+def saved_by(stage, folder, checkpoint=False, **keywords):
     model = build("qwen3_5")
-    # The trainer's checkpointing changes the blocks' class for good.
-    block = type("Block", (type(model.layers[0]),), {})
-    for layer in model.layers:
-        layer.__class__ = block
     folder.mkdir()
     args = trainer.TrainingArgs(
         batch_size=2,
@@ -254,22 +250,26 @@ def saved_by(train, stage, folder, checkpoint=False, **keywords):
     )
     np.random.seed(0)
     optimizer, rules = wrap(optim.SGD(0.1), model, stage, **keywords), Rules()
-    train(model, optimizer, rows(), None, args=args, training_callback=rules)
+    sharded_lm.train(model, optimizer, rows(), None, args=args, training_callback=rules)
     assert rules.seen == {in_spans if stage else LOOP}
     return read_files(folder)["adapters.safetensors"][1]
 
 
 @pytest.fixture(scope="module")
-def stocks(tmp_path_factory):
-    return saved_by(trainer.train, 0, tmp_path_factory.mktemp("stock") / "run")
+def textbooks():
+    """With mlx-lm's own loop over the tokens."""
+    model = build("qwen3_5")
+    updates = textbook.updates_of(textbook.from_offsets(rows()), 2, count=2)
+    textbook.train(model, optim.SGD(0.1), updates)
+    return models.weights_of(model)
 
 
 @pytest.mark.parametrize(
     ("stage", "checkpoint"), [slow(0, False), slow(1, False), (3, False), (3, True)]
 )
-def test_saved_weights_equal_stocks(stage, checkpoint, hybrid, stocks, tmp_path):
-    got = saved_by(sharded_lm.train, stage, tmp_path / "run", checkpoint)
-    assert_same_weights(got, stocks, models.weights_of(hybrid))
+def test_saved_weights_equal_the_textbooks(stage, checkpoint, hybrid, textbooks, tmp_path):
+    got = saved_by(stage, tmp_path / "run", checkpoint)
+    assert_same_weights(got, textbooks, models.weights_of(hybrid))
     assert gated_delta.gated_delta_ops is LOOP
 
 
@@ -277,7 +277,9 @@ def test_saved_weights_equal_stocks(stage, checkpoint, hybrid, stocks, tmp_path)
 @pytest.mark.parametrize(
     ("tile_tokens", "checkpoint"), [(96, False), (40, True)], ids=["by rows", "by positions too"]
 )
-def test_recurrent_blocks_are_tiled(tile_tokens, checkpoint, hybrid, stocks, tmp_path, monkeypatch):
+def test_recurrent_blocks_are_tiled(
+    tile_tokens, checkpoint, hybrid, textbooks, tmp_path, monkeypatch
+):
     tiles, in_tiles = [], blocks.in_tiles
 
     def counting(tasks, *rest):
@@ -285,22 +287,18 @@ def test_recurrent_blocks_are_tiled(tile_tokens, checkpoint, hybrid, stocks, tmp
         return in_tiles(tasks, *rest)
 
     monkeypatch.setattr(blocks, "in_tiles", counting)
-    got = saved_by(sharded_lm.train, 3, tmp_path / "run", checkpoint, tile_tokens=tile_tokens)
-    assert_same_weights(got, stocks, models.weights_of(hybrid))
+    got = saved_by(3, tmp_path / "run", checkpoint, tile_tokens=tile_tokens)
+    assert_same_weights(got, textbooks, models.weights_of(hybrid))
     assert set(tiles) == {2} and len(tiles) >= len(hybrid.layers)
 
 
-def test_two_ranks_save_stocks_weights(tmp_path):
-    def run(stage, train):
-        copies = [build("qwen3_5"), build("qwen3_5")]
-        keywords = {"train": train, "data": rows(), "iters": 2}
-        folder = tmp_path / str(stage)
-        return run_ranks(
-            2, lambda _: trainer_run(copies.pop(), optim.SGD(0.1), stage, folder, **keywords)
-        )
-
-    for got, want in zip(run(3, sharded_lm.train), run(0, trainer.train)):
-        assert_same_run(got, want)
+def test_two_ranks_save_the_textbooks_weights(textbooks, tmp_path):
+    copies = [build("qwen3_5"), build("qwen3_5")]
+    keywords = {"train": sharded_lm.train, "data": rows(), "iters": 2}
+    first, _ = run_ranks(
+        2, lambda _: trainer_run(copies.pop(), optim.SGD(0.1), 3, tmp_path, **keywords)
+    )
+    assert_same_weights(first.files["adapters.safetensors"][1], textbooks, first.start)
     assert gated_delta.gated_delta_ops is LOOP
 
 

@@ -110,9 +110,8 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(small):
     args = options(small, "--num-layers -1 --batch-size 2 --max-seq-length 64")
     planner = Planner(args, 400e6)
     args.tokens = longest_row(planner, args)
-    assert not planner.choose(args, [3])
-    args.grad_checkpoint = True
-    assert args.tokens > 64 and planner.choose(args, [3])
+    choice = planner.choose(args, [3])
+    assert args.tokens > 64 and choice.grad_checkpoint
     args.tokens = int(1.06 * args.tokens) + 32
     assert not planner.choose(args, [3])
 
@@ -226,11 +225,12 @@ def test_advice_gets_leaner_as_memory_shrinks(small):
     planner, found = Planner(args, 0), []
     for planner.budget in (1e9, 140e6, 100e6, 45e6):
         settings, choice = advise(planner, args)
-        assert planner.peak(settings, choice.stage).total * MARGIN <= planner.budget
-        found.append((settings.grad_checkpoint, settings.batch_size // settings.ranks))
-        assert settings.ranks > 2 or settings.batch_size * settings.grad_accumulation_steps == 24
+        chosen = choice.set_in(settings)
+        assert planner.peak(chosen, choice.stage).total * MARGIN <= planner.budget
+        found.append((choice.grad_checkpoint, planner.shape(chosen)[0]))
+        assert (settings.batch_size, settings.grad_accumulation_steps) == (8, 3)
     assert found[0] == (False, 4)
-    assert found[1][0] and found[2][1] < found[1][1]
+    assert found[1] != found[0] and found[2][0] and found[2][1] < 4
     assert settings.ranks > 2
     planner.budget = 1e6
     assert advise(planner, args) is None

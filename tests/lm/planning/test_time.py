@@ -82,7 +82,7 @@ def test_a_runs_time_follows_its_usual_rows_and_its_memory_the_longest(tmp_path)
     usual, longest = (
         planner.times(a, planner.plan(a, 2)) for a in (args, varied(args, tokens=250))
     )
-    assert planner.batch(args)[0].shape == (1, 257) and usual.total < longest.total / 3
+    assert planner.shape(args) == (1, 257) and usual.total < longest.total / 3
     assert planner.rows.share_within(64) == pytest.approx(0.98, abs=0.01)
 
 

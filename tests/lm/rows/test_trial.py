@@ -21,7 +21,8 @@ from tests.support.tiny_model import CONFIG, write_model
 TURNS = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<eos>{% endfor %}"
 TOOLS = (
     "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
-    "{{ call.function.name }}{% for pair in call.function.arguments|items %}{{ pair }}{% endfor %}{% endfor %}"
+    "{{ call.function.name }}{% for pair in call.function.arguments|items %}"
+    "{{ pair }}{% endfor %}{% endfor %}"
     "{{ raise_exception('no system role') if m.role == 'system' }}<eos>{% endfor %}"
 )
 LONG = "Fog is coming over the harbour and the amber lamp is lit."
