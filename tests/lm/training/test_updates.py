@@ -10,10 +10,12 @@ from mlx_lm import load
 from mlx_lm.tuner import trainer
 
 import sharded_lm
+from sharded_lm import plan
 from sharded_lm.compat import recomputation
 from sharded_lm.inputs import data
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.options import parse
+from sharded_lm.planning.planner import Planner
 from sharded_lm.rows.split import load_splits
 from sharded_optim import ClusterError, ShardedOptimizer
 from sharded_optim.testing import run_ranks
@@ -197,3 +199,18 @@ def test_the_comparison_notices_new_masks(tmp_path, monkeypatch):
     got, want = (with_dropout(3, tmp_path, checkpointed) for checkpointed in (True, False))
     with pytest.raises(AssertionError):
         assert_same_weights(got.weights, want.weights, want.start)
+
+
+def test_the_automatic_choice_takes_leaner_passes_with_the_same_result(command, tmp_path, capsys):
+    rows = [{"text": f"{'~' * (120 - n)} {n}"} for n in range(4)]
+    flags, folder = f"{FULL} --batch-size 4 --iters 1", folder_of(rows, tmp_path / "data")
+    leanest = plan.parse(command.argv(f"{flags} --ranks 1 --grad-checkpoint", data=folder))
+    leanest.micro_batch = 1
+    budget = round(1.12 * Planner(leanest, 0).peak(leanest, 2).total)
+    out = command(
+        f"{flags} --zero-stage auto --tile-tokens 0 --memory-budget {budget}", data=folder
+    )
+    said = capsys.readouterr().out
+    assert "a pass takes 1 row" in said and "computed again in backward" in said
+    start, want, _ = textbook.command(command.argv(flags, data=folder))
+    assert_same_weights(weights(out), want, start)
