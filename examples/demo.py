@@ -19,8 +19,8 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 RANKS, BAR = 2, 40
 JOB = ["-c", str(HERE / "full.yaml"), "--data", str(HERE / "data")]
-JOB += ["--iters", "8", "--val-batches", "0", "--steps-per-report", "1"]
-OURS = ["--zero-stage", "3", "--keep-checkpoints", "0"]
+JOB += ["--iters", "16", "--val-batches", "1", "--steps-per-report", "1"]
+OURS = ["--zero-stage", "3", "--offload", "all", "--keep-checkpoints", "0"]
 if sys.platform == "linux":  # A CPU is quick only in float32.
     OURS += ["--compute-dtype", "float32"]
 # Stock reaches its peak in its second step.
@@ -85,7 +85,8 @@ def answer(question: str, model: str, adapters: str | None) -> str:
     import mlx_lm
 
     loaded, tokenizer, *_ = mlx_lm.load(model, adapter_path=adapters)
-    return mlx_lm.generate(loaded, tokenizer, question, max_tokens=12).strip().partition("\n")[0]
+    text = mlx_lm.generate(loaded, tokenizer, f"{question}\nA:", max_tokens=12)
+    return text.strip().partition("\n")[0]
 
 
 def bars(title: str, rows: dict[str, float], unit: str) -> None:
@@ -95,6 +96,7 @@ def bars(title: str, rows: dict[str, float], unit: str) -> None:
 
 
 def main() -> None:
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     from sharded_lm.inputs import options
 
     job = [*JOB, *OURS, *sys.argv[1:]]
@@ -115,9 +117,9 @@ def main() -> None:
 
     row = json.loads((HERE / "data" / "test.jsonl").read_text().splitlines()[0])
     question = row["text"].partition("\n")[0]
-    print(f"\nStock mlx-lm answers a question that is not in the training data.\n  {question}")
+    print(f"\nStock mlx-lm answers a question from the test data.\n  {question}")
     for name, adapters in (("before", None), ("after", args.adapter_path)):
-        print(f"  {name:<8}{answer(f'{question}{chr(10)}A:', args.model, adapters)}", flush=True)
+        print(f"  {name:<8}{answer(question, args.model, adapters)}", flush=True)
 
 
 if __name__ == "__main__":

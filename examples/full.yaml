@@ -1,4 +1,4 @@
-# Full fine-tuning of all 30 blocks. The demo runs this job's first five steps.
+# Full fine-tuning of all 30 blocks. The demo runs this job.
 #   mlx.launch -n 2 -- sharded_lm.lora -c examples/full.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: examples/data

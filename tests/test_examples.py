@@ -83,7 +83,7 @@ def demo(tmp_path, python, *flags):
 def assert_demo_works(tmp_path, python):
     done = demo(tmp_path, python)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "memory per rank" in done.stdout and "Stock mlx_lm.generate" in done.stdout
+    assert "memory per rank" in done.stdout and re.search(r"\n  before .*\n  after ", done.stdout)
     assert re.search(r"stock mlx-lm +█* +\d+\n +sharded-optim +█* +\d+", done.stdout)
     first, *_, last = losses(tmp_path / "out" / "full")
     assert last < first
@@ -96,7 +96,7 @@ def test_demo_trains_and_generates(tmp_path):
 
 @pytest.mark.slow
 def test_demo_fails_when_a_rank_does(tmp_path):
-    done = demo(tmp_path, sys.executable, "--batch-size=3")
+    done = demo(tmp_path, sys.executable, "--num-layers=99")
     assert done.returncode == 1
     assert "The demo failed on rank" in done.stderr
 

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from mlx_lm.utils import load_tokenizer
 
-from sharded_lm.inputs import data, options, trial
-from sharded_lm.inputs.summary import summary
+from sharded_lm.inputs import data, options
+from sharded_lm.rows import trial
+from sharded_lm.rows.split import load_splits
+from sharded_lm.rows.summary import summary
 
 TEXT = Path(__file__).parents[1] / "data" / "train.jsonl"
 # Stock and the trial take turns this often, so that a change in the machine's speed hits both.
@@ -31,7 +33,7 @@ def measure(model: str, count: int, chats: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_rows(folder, count, chats)
         args = options.parse(["--train", "--data", folder, "--iters", str(count)])
-        args.mask_prompt = chats
+        args.mask_prompt, args.train_on = chats, "last_reply" if chats else "all"
         records = data.read(args)
     stock = data.datasets(args, records, tokenizer)[0]
     done, stock_seconds = 0, 0.0
@@ -45,9 +47,10 @@ def measure(model: str, count: int, chats: bool) -> None:
         stock_seconds += time.process_time() - start
 
     start = time.process_time()
-    splits = trial.load_splits(args, records, tokenizer, len(tokenizer.get_vocab()))
-    draws = trial.try_rows(args, splits, stock_takes_a_turn)
-    said = list(summary(args, splits, draws))
+    train = load_splits(args, records, tokenizer, len(tokenizer.get_vocab()))[0]
+    drawn = {train: list(range(count))}
+    trial.try_rows(drawn, stock_takes_a_turn)
+    said = list(summary(args, drawn))
     ours = time.process_time() - start - stock_seconds
     assert done >= count
     print(said[0][1])
@@ -60,7 +63,7 @@ def measure(model: str, count: int, chats: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--rows", type=int, default=20_000)
     args = parser.parse_args()
     for chats in (False, True):
         measure(args.model, args.rows, chats)

@@ -199,7 +199,6 @@ def test_reports_go_to_the_service_once_and_to_the_metrics_file(flags, tmp_path,
         ("", "--train or --test"),
         ("--train --zero-stag 2", "did you mean --zero-stage?"),
         ("--train --zero-stage 0 --batch-size 3", "use 2 or 4"),
-        ("--train --zero-stage 0 --train-on replies", "replies needs zero_stage 1, 2 or 3"),
         ("--train --mask-prompt --train-on all", "drop one"),
         ("--train --model ./no/such", "there is no folder"),
         ("--train --data ./no/such", "there is no folder"),
@@ -211,6 +210,11 @@ def test_bad_input_stops_every_rank_before_loading(more, expected, flags, never_
     for error in errors_of(lambda _: flags(more)):
         assert expected in error
         assert "\n" not in error
+
+
+def test_stage_0_cannot_train_on_every_reply(flags, never_loads):
+    for error in errors_of(lambda _: flags("--train --zero-stage 0 --train-on replies")):
+        assert "replies needs zero_stage 1, 2 or 3" in error
 
 
 @pytest.mark.parametrize(

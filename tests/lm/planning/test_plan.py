@@ -249,7 +249,7 @@ def test_auto_takes_the_least_traffic_that_fits(small):
     peaks = [planner.peak(args, stage).total * MARGIN + 1 for stage in (1, 2, 3)]
     for planner.budget in (*peaks[:2], (peaks[1] + peaks[2]) / 2, peaks[2], peaks[2] - 2):
         choices.append(planner.choose(args, planner.stages(args)))
-    assert choices.pop() is None
+    assert choices.pop().grad_checkpoint and not any(c.grad_checkpoint for c in choices)
     assert [choice.stage for choice in choices] == [1, 2, 3, 3]
     assert choices[2].kept_units > choices[3].kept_units == 0
     assert [c.bytes_sent for c in choices] == sorted({c.bytes_sent for c in choices})
