@@ -7,11 +7,14 @@ import json
 
 import mlx.core as mx
 import pytest
+from mlx import nn, optimizers
 from mlx.utils import tree_flatten
 from mlx_lm import utils
+from mlx_lm.lora import CONFIG_DEFAULTS
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from sharded_lm import fuse
+from sharded_lm.fusing import job, layers
 from tests.support.marks import slow
 from tests.zoo.configs import CONFIGS, NO_LORA, UNTRAINABLE
 from tests.zoo.folders import write_zoo_model
@@ -31,7 +34,7 @@ for form in ("quantized", "dequantized"):
 # What fuse refuses, since mlx-lm would not load it as it was written, and a part of the reason.
 REFUSED = {
     ("baichuan_m1", "dequantized"): "changes lm_head.weight as it loads",
-    ("prism_hadamard_qwen35", "dequantized"): "require 2-bit",
+    ("prism_hadamard_qwen35", "dequantized"): "HadamardQuantizedLinear, for which no plain matrix",
 }
 CASES = [(n, f) for n in NAMES for f in FORMS if (n, f) not in NO_BASE | REFUSED]
 TOKENS = [[3, 9, 27, 17, 51, 25, 11, 33, 35, 41]]
@@ -88,8 +91,82 @@ def test_the_fused_model_gives_the_tuned_logits(name, form, tmp_path):
 
 
 def test_the_measure_notices_adapters_that_were_not_fused(tmp_path, monkeypatch):
-    monkeypatch.setattr(fuse, "load_adapters", lambda *_: None)
+    monkeypatch.setattr(job, "load_adapters", lambda *_: None)
     assert error_of_fusing("llama", "quantized", tmp_path) > 0.8
+
+
+def train(model, folder):
+    """Twenty updates with mlx-lm's defaults, on every block."""
+    settings = {"num_layers": -1, "lora_parameters": CONFIG_DEFAULTS["lora_parameters"]}
+    model.freeze()
+    linear_to_lora_layers(model, -1, settings["lora_parameters"])
+    model.train()
+    row, optimizer = mx.array(TOKENS), optimizers.Adam(CONFIG_DEFAULTS["learning_rate"])
+
+    def loss():
+        return nn.losses.cross_entropy(model(row[:, :-1])[..., :64], row[:, 1:]).mean()
+
+    for _ in range(20):
+        optimizer.update(model, nn.value_and_grad(model, loss)()[1])
+        mx.eval(model.parameters(), optimizer.state)
+    folder.mkdir()
+    adapters = dict(tree_flatten(model.trainable_parameters()))
+    mx.save_safetensors(str(folder / "adapters.safetensors"), adapters)
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
+def in_float32(folder):
+    model = utils.load_model(folder)[0]
+    model.set_dtype(mx.float32)
+    return model
+
+
+def errors_of_a_short_tune(name, bits, folder):
+    """As shares of what the tune changed: the fused model's error, and that of bfloat16.
+
+    Both models compute in float32, so the first is the error of the stored weights alone. The
+    second is what the base with adapters gets wrong by computing in bfloat16.
+    """
+    mx.disable_compile()
+    comes_quantized = "quantization" in CONFIGS[name]
+    write_zoo_model(folder / "base", name, "bfloat16", None if comes_quantized else bits)
+    model = in_float32(folder / "base")
+    base = logits(model)
+    train(model, folder / "run")
+    places = ["--model", folder / "base", "--adapter-path", folder / "run"]
+    fuse.main([*map(str, places), "--save-path", str(folder / "fused")])
+    want, got = logits(model), logits(in_float32(folder / "fused"))
+    rounding = logits(utils.load_adapters(utils.load_model(folder / "base")[0], folder / "run"))
+    # The median token, since rounding can send one to another expert.
+    error, rounding, effect = (
+        mx.median(mx.linalg.norm(other - want, axis=-1)).item() for other in (got, rounding, base)
+    )
+    print(f"{name}, {bits or 16} bits: error {error / effect:.3f}, dtype {rounding / effect:.3f}")
+    return error / effect, rounding / effect
+
+
+SHORT_TUNES = [
+    (name, bits)
+    for name in NAMES
+    for bits, form in ((None, "dense"), (4, "quantized"))
+    if (name, form) not in NO_BASE
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [case if case[0] == "llama" else slow(*case) for case in SHORT_TUNES]
+)
+@pytest.mark.usefixtures("short_rows")
+def test_a_short_tune_survives(name, bits, tmp_path):
+    error, rounding = errors_of_a_short_tune(name, bits, tmp_path)
+    assert error < 0.1 + rounding
+
+
+def test_the_measure_notices_a_tune_that_is_rounded_to_four_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_HARMLESS_ERROR", float("inf"))
+    monkeypatch.setattr(layers, "eight_bits", lambda _: {"group_size": 32, "bits": 4})
+    error, rounding = errors_of_a_short_tune("llama", 4, tmp_path)
+    assert error > 0.1 + rounding
 
 
 @pytest.mark.parametrize(("name", "form"), REFUSED)

@@ -1,12 +1,15 @@
-"""What mlx-lm's `load_adapters` needs to load a trained model's weights file."""
+"""mlx-lm's adapters: how they merge into their layers, and what it needs to load them."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Module
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
+from sharded_lm.compat.quantized import PLAINLY_QUANTIZED, dense_weight
+from sharded_lm.compat.rounding import rounded
 from sharded_optim.integration import random_words, set_random_key
 
 _ADAPTER_KEYS = {"lora_a", "lora_b", "m"}
@@ -29,16 +32,37 @@ def needs_merging(model: Module) -> bool:
     return others and bool(adapters_of(model))
 
 
+def base_key(adapter: Module) -> str:
+    """The name under which an adapter holds its layer."""
+    return "embedding" if "embedding" in adapter else "linear"
+
+
+def before_and_after(adapter: Any) -> tuple[mx.array, mx.array]:
+    """The matrix of an adapter's layer, and that matrix with the adapter in it, both in float32.
+
+    mlx-lm's `fuse` rounds to the layer's format, so it gets a copy whose layer is float32.
+    """
+    base = adapter[base_key(adapter)]
+    before = dense_weight(base, mx.float32)
+    dense = Module() if isinstance(base, PLAINLY_QUANTIZED) else copy.copy(base)
+    dense.weight = before
+    wide = copy.copy(adapter)
+    wide[base_key(adapter)] = dense
+    for key in _ADAPTER_KEYS & adapter.keys():
+        wide[key] = tree_map(lambda array: array.astype(mx.float32), adapter[key])
+    words = random_words()  # `fuse` makes a new layer, which draws its initial weights.
+    after = wide.fuse().weight
+    set_random_key(words)
+    return before, after
+
+
 def merged(model: Module) -> dict[str, Callable[[Any], dict[str, mx.array]]]:
-    """For each adapter, how a copy of it gives the layer that `mlx_lm.fuse` would put there."""
+    """For each adapter, how a copy of it gives one layer. The layers must not be quantized."""
 
     def weights(adapter: Any) -> dict[str, mx.array]:
-        words = random_words()  # `fuse` makes a new layer, which draws its initial weights.
-        fused = dict(tree_flatten(adapter.fuse().parameters()))
-        set_random_key(words)
-        # DoRA's magnitudes are float32, and would make the whole layer so.
-        (base,) = bases_of(adapter)
-        return fused | {"weight": fused["weight"].astype(base.weight.dtype)}
+        base = adapter[base_key(adapter)]
+        before, after = before_and_after(adapter)
+        return dict(base.parameters()) | {"weight": rounded(after, before, base.weight.dtype)}
 
     return dict.fromkeys(adapters_of(model), weights)
 

@@ -1,5 +1,6 @@
 """The parts of `sharded_lm.fuse`.
 
-`shards` writes the weights, `destination` puts a finished model in its place or changes nothing,
-and `losses` tells what the fused model lacks.
+`job` holds what was asked for. `layers` merges the adapters in as many bits as they need, and
+`as_mlx`, `as_transformers`, `as_peft` and `gguf` each write one format, through `shards` and
+`side_files`. `destination` puts the finished folder in its place, or changes nothing.
 """

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -12,7 +11,7 @@ from mlx_lm import utils
 from sharded_lm.compat.layers import METHODS
 from sharded_lm.compat.reuse import rebound, varied
 from sharded_lm.inputs.errors import InputError
-from sharded_lm.inputs.weights import WEIGHTS, load_adapters
+from sharded_lm.inputs.weights import load_adapters, weights_file
 from sharded_optim.integration import Copies, Loads, Place, Reader, added_bytes, finish_loads
 
 
@@ -85,7 +84,7 @@ def load(name: str, **keywords: Any) -> tuple[Any, list[Layer]]:
         return tensors
 
     def load_tuned(model: Module, folder: str) -> Module:
-        loads.note(Path(folder, WEIGHTS), load_adapters(model, folder))
+        loads.note(weights_file(folder), load_adapters(model, folder))
         return model
 
     load_model = rebound(utils.load_model, mx=varied(mx, load=load_file))

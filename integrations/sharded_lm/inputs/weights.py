@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from sharded_lm.compat.adapters import adapters_of
+from sharded_lm.inputs import peft
 from sharded_lm.inputs.errors import InputError
 from sharded_optim.integration import warn
 
@@ -31,13 +32,36 @@ def read_weights(file: Path, flag: str) -> dict[str, mx.array]:
     return weights
 
 
-def load_start(model: Module, file: str) -> None:
+def weights_file(folder: str | Path) -> Path:
+    """That of a run's folder, or of one that PEFT wrote."""
+    return Path(folder, peft.WEIGHTS if peft.holds_adapters(Path(folder)) else WEIGHTS)
+
+
+def start_file(start: str) -> Path:
+    """The file that `--resume-adapter-file` names. For PEFT's, it may name the folder."""
+    if peft.holds_adapters(Path(start)):
+        return _checked_file(start, "--resume-adapter-file")
+    if Path(start).is_dir():
+        raise InputError(
+            f"--resume-adapter-file: {start} is a folder, and not PEFT's; name a file in it, such "
+            f"as {WEIGHTS}"
+        )
+    if not Path(start).is_file():
+        raise InputError(
+            f"--resume-adapter-file: there is no file {start}; copy it to every machine"
+        )
+    return Path(start)
+
+
+def load_start(model: Module, start: str) -> None:
     """`--resume-adapter-file`, into a model that is set up for training.
 
     mlx-lm passes over names that it does not know, and takes any shape.
     """
-    flag = "--resume-adapter-file"
-    where, weights = f"{flag}: {file}", read_weights(Path(file), flag)
+    flag, file = "--resume-adapter-file", start_file(start)
+    where, weights = f"{flag}: {file}", read_weights(file, flag)
+    if file.name == peft.WEIGHTS:
+        weights = peft.read(model, file, weights, flag).as_start_of(model)
     if any(f"{path}.weight" in weights for path in adapters_of(model)):
         raise InputError(
             f"{where} holds merged layers or a full tune's, and this run needs their adapters; "
@@ -55,37 +79,40 @@ def load_start(model: Module, file: str) -> None:
         )
     if fresh := trained.keys() - weights.keys():
         warn(f"{file} lacks {_some(fresh)}, which will start as in a new run.")
-    _compare_scales(model, Path(file))
+    _compare_scales(model, file)
     model.load_weights(list(weights.items()), strict=False)
 
 
-def check_adapter_folder(folder: str) -> None:
+def check_adapter_folder(folder: str) -> Path:
+    """Returns the file of its weights."""
+    return _checked_file(folder, "--adapter-path")
+
+
+def _checked_file(folder: str, flag: str) -> Path:
+    file = weights_file(folder)
     if not Path(folder, CONFIG).is_file():
-        raise InputError(f"--adapter-path: {folder} holds no {CONFIG}; name a run's folder")
-    if not Path(folder, WEIGHTS).is_file():
+        raise InputError(f"{flag}: {folder} holds no {CONFIG}; name a run's folder")
+    if file.is_file():
+        return file
+    if file.name == peft.WEIGHTS:
         raise InputError(
-            f"--adapter-path: {folder} holds no {WEIGHTS}; wait for its run to save, or copy the "
-            "whole folder"
+            f"{flag}: {folder} holds no {file.name}; load it in peft, and save it again with "
+            "safe_serialization=True"
         )
+    raise InputError(
+        f"{flag}: {folder} holds no {WEIGHTS}; wait for its run to save, or copy the whole folder"
+    )
 
 
 def load_adapters(model: Module, folder: str) -> Weights:
-    """A run's folder, as `mlx_lm.load` reads it. Returns the tensors of its file."""
-    flag = "--adapter-path"
-    check_adapter_folder(folder)
-    config, file = Path(folder, CONFIG), Path(folder, WEIGHTS)
-    where, weights = f"{flag}: {file}", read_weights(file, flag)
-    try:
-        settings = json.loads(config.read_bytes())
-        kind = settings.get("fine_tune_type", "lora")
-        if kind != "full":
-            layers, parameters = settings["num_layers"], settings["lora_parameters"]
-            linear_to_lora_layers(model, layers, parameters, use_dora=kind == "dora")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{flag}: {config} does not describe adapters for this model ({error!r}); use the "
-            "one that mlx-lm or sharded_lm wrote with the weights"
-        ) from None
+    """A run's folder as `mlx_lm.load` reads it, or PEFT's. Returns the tensors of its file."""
+    flag, file = "--adapter-path", check_adapter_folder(folder)
+    where, stored = f"{flag}: {file}", read_weights(file, flag)
+    if file.name == peft.WEIGHTS:
+        weights = peft.read(model, file, stored, flag).added_to(model)
+    else:
+        weights = stored
+        _add_adapters(model, Path(folder, CONFIG))
     fix = f"use the model that it was trained on, and the {CONFIG} of its own run"
     _check_fit(weights, _by_name(model.parameters()), where, fix)
     # An adapter that is absent changes nothing, but a part of one gives another model.
@@ -96,7 +123,21 @@ def load_adapters(model: Module, folder: str) -> Weights:
         if missing and missing != names:
             raise InputError(f"{where} lacks {_some(missing)}; {fix}")
     model.load_weights(list(weights.items()), strict=False)
-    return weights
+    return stored
+
+
+def _add_adapters(model: Module, config: Path) -> None:
+    try:
+        settings = json.loads(config.read_bytes())
+        kind = settings.get("fine_tune_type", "lora")
+        if kind != "full":
+            layers, parameters = settings["num_layers"], settings["lora_parameters"]
+            linear_to_lora_layers(model, layers, parameters, use_dora=kind == "dora")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"--adapter-path: {config} does not describe adapters for this model ({error!r}); use "
+            "the one that mlx-lm or sharded_lm wrote with the weights"
+        ) from None
 
 
 def _check_fit(weights: Weights, parameters: Weights, where: str, fix: str) -> None:

@@ -1,13 +1,17 @@
 """A file of weights is used whole or refused: as a start, under `--test`, and in fuse."""
 
 import json
+import re
 import shutil
 
 import mlx.core as mx
+import mlx_lm
 import pytest
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from sharded_lm import fuse, lora
+from sharded_lm import fuse, generate, lora
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.weights import load_adapters, load_start
 from sharded_optim.testing import run_ranks
 from tests.support.checkpoints import raw
 from tests.support.tiny_model import DATA, write_model
@@ -143,3 +147,105 @@ def test_a_start_in_the_runs_own_folder_is_used_and_kept(
     command(model, run, f"{flags} {run / name}", ranks)
     assert raw(run / WEIGHTS) == raw(tmp_path / "elsewhere" / WEIGHTS) != raw(trained / WEIGHTS)
     assert raw(run / "earlier-1" / name) == raw(trained / name)
+
+
+PEFT_WEIGHTS, PEFT_LAYER = "adapter_model.safetensors", f"base_model.model.{LAYER}"
+
+
+@pytest.fixture(scope="module")
+def exported(model, trained, tmp_path_factory):
+    """tests/lm/test_exports.py holds that peft reads this folder, and writes such ones."""
+    folder = tmp_path_factory.mktemp("exported")
+    fuse.main(
+        f"--model {model} --adapter-path {trained} --save-path {folder} --format peft".split()
+    )
+    return folder
+
+
+@pytest.fixture
+def pefts(exported, tmp_path):
+    return shutil.copytree(exported, tmp_path / "pefts")
+
+
+def test_pefts_folder_is_tested_and_run_as_the_run_that_it_came_from(model, trained, pefts, capsys):
+    said = []
+    for folder in (trained, pefts, ""):
+        command(model, trained, f"--test --adapter-path={folder}")
+        said.append(re.findall(r"Test loss \S+", capsys.readouterr().out))
+    assert said[0] == said[1] != said[2]
+    texts = []
+    for folder in (trained, pefts):
+        generate.main(f"--model {model} --adapter-path {folder} -m 6 --verbose F".split())
+        texts.append(capsys.readouterr().out.splitlines()[-1])
+    assert texts[0] == texts[1]
+
+
+def test_a_run_starts_from_pefts_file_as_from_its_own(model, trained, pefts, tmp_path):
+    for name, start in {"own": trained / WEIGHTS, "theirs": pefts / PEFT_WEIGHTS}.items():
+        command(model, tmp_path / name, f"--train --resume-adapter-file {start}")
+    own, theirs = (mx.load(str(tmp_path / name / WEIGHTS)) for name in ("own", "theirs"))
+    assert all(mx.allclose(theirs[name], own[name], atol=1e-7) for name in own)
+
+
+def test_a_start_of_a_lower_rank_and_another_scale_is_the_same_model(model, trained, pefts):
+    def started(rank, layers=-1):
+        start = mlx_lm.load(str(model))[0].freeze()
+        linear_to_lora_layers(start, layers, {"rank": rank, "scale": 3.0, "dropout": 0.0})
+        load_start(start, str(pefts))
+        return start
+
+    tokens, start = mx.array([[5, 6, 7]]), started(12)
+    want = mlx_lm.load(str(model), adapter_path=trained)[0](tokens)
+    assert mx.allclose(start(tokens), want, atol=1e-5)
+    # The spare ranks can learn.
+    assert mx.all(start.layers[0].mlp.up_proj.lora_a != 0)
+    for narrow in ({"rank": 4}, {"rank": 8, "layers": 1}):
+        with pytest.raises(InputError, match=r"num_layers: 2 and lora_parameters: {rank: 8, keys"):
+            started(**narrow)
+
+
+def setting(**changes):
+    def change(file):
+        config = file.with_name(CONFIG)
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+    return change
+
+
+PEFT_FAULTS = {
+    "another method": (setting(peft_type="IA3"), "sets peft_type to 'IA3'"),
+    "PiSSA": (setting(init_lora_weights="pissa"), "sets init_lora_weights to 'pissa'"),
+    "aLoRA": (setting(alora_invocation_tokens=[5]), "sets alora_invocation_tokens"),
+    "a later variant": (setting(use_xlora2=True), "sets use_xlora2"),
+    "no alpha": (setting(lora_alpha=None), "does not describe PEFT's adapters"),
+    "no magnitudes": (setting(use_dora=True), "lora_magnitude_vector is missing"),
+    "half": (without("layers.1.mlp.up_proj.lora_B"), "up_proj.lora_B is missing"),
+    "two ranks": (with_(f"{PEFT_LAYER}.lora_A.weight", mx.zeros((3, 32))), "have the shapes"),
+    "wider": (with_(f"{PEFT_LAYER}.lora_A.weight", mx.zeros((8, 48))), r"shape \(48, 8\), where"),
+    "tied": (with_("base_model.model.lm_head.weight", mx.zeros((448, 32))), "its head as well"),
+    "a classifier": (with_("base_model.model.score.weight", mx.zeros((2, 32))), "no place"),
+    "pickled": (lambda file: file.rename(file.with_suffix(".bin")), "safe_serialization=True"),
+}
+
+
+@pytest.mark.parametrize("fault", PEFT_FAULTS)
+def test_pefts_adapters_that_would_compute_something_else_are_refused(fault, model, pefts):
+    damage, message = PEFT_FAULTS[fault]
+    damage(pefts / PEFT_WEIGHTS)
+    with pytest.raises(InputError, match=f"--adapter-path: .*{message}"):
+        load_adapters(mlx_lm.utils.load_model(model)[0], str(pefts))
+
+
+def test_pefts_adapters_for_an_unknown_architecture_are_refused_by_name(pefts, tmp_path):
+    other = mlx_lm.utils.load_model(write_model(tmp_path / "other", model_type="starcoder2"))[0]
+    with pytest.raises(InputError, match="lays out starcoder2"):
+        load_adapters(other, str(pefts))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_pefts_config_is_read_as_an_editor_saves_it(encoding, model, trained, pefts):
+    (pefts / CONFIG).write_text((pefts / CONFIG).read_text(), encoding, newline="\r\n")
+    loaded, tokens = mlx_lm.utils.load_model(model)[0], mx.array([[5, 6, 7]])
+    load_adapters(loaded, str(pefts))
+    want = mlx_lm.load(str(model), adapter_path=trained)[0](tokens)
+    assert mx.allclose(loaded(tokens), want, atol=1e-5)
