@@ -121,11 +121,10 @@ def in_float32(folder):
     return model
 
 
-def errors_of_a_short_tune(name, bits, folder):
-    """As shares of what the tune changed: the fused model's error, and that of bfloat16.
+def error_of_a_short_tune(name, bits, folder):
+    """On a bfloat16 base, quantized or not, and as a share of what the tune changed.
 
-    Both models compute in float32, so the first is the error of the stored weights alone. The
-    second is what the base with adapters gets wrong by computing in bfloat16.
+    The models compute in float32, so it is the error of the stored weights alone.
     """
     mx.disable_compile()
     comes_quantized = "quantization" in CONFIGS[name]
@@ -136,13 +135,10 @@ def errors_of_a_short_tune(name, bits, folder):
     places = ["--model", folder / "base", "--adapter-path", folder / "run"]
     fuse.main([*map(str, places), "--save-path", str(folder / "fused")])
     want, got = logits(model), logits(in_float32(folder / "fused"))
-    rounding = logits(utils.load_adapters(utils.load_model(folder / "base")[0], folder / "run"))
     # The median token, since rounding can send one to another expert.
-    error, rounding, effect = (
-        mx.median(mx.linalg.norm(other - want, axis=-1)).item() for other in (got, rounding, base)
-    )
-    print(f"{name}, {bits or 16} bits: error {error / effect:.3f}, dtype {rounding / effect:.3f}")
-    return error / effect, rounding / effect
+    error, effect = (mx.median(mx.linalg.norm(other - want, axis=-1)) for other in (got, base))
+    print(f"{name}, {bits or 16} bits: error {(error / effect).item():.3f}")
+    return (error / effect).item()
 
 
 SHORT_TUNES = [
@@ -158,15 +154,13 @@ SHORT_TUNES = [
 )
 @pytest.mark.usefixtures("short_rows")
 def test_a_short_tune_survives(name, bits, tmp_path):
-    error, rounding = errors_of_a_short_tune(name, bits, tmp_path)
-    assert error < 0.1 + rounding
+    assert error_of_a_short_tune(name, bits, tmp_path) < 0.1
 
 
 def test_the_measure_notices_a_tune_that_is_rounded_to_four_bits(tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "_HARMLESS_ERROR", float("inf"))
     monkeypatch.setattr(layers, "eight_bits", lambda _: {"group_size": 32, "bits": 4})
-    error, rounding = errors_of_a_short_tune("llama", 4, tmp_path)
-    assert error > 0.1 + rounding
+    assert error_of_a_short_tune("llama", 4, tmp_path) > 0.2
 
 
 @pytest.mark.parametrize(("name", "form"), REFUSED)
