@@ -14,7 +14,6 @@ from sharded_lm.generating.needs import stock
 from sharded_lm.generating.session import Session
 from sharded_lm.inputs.checks import check_model
 from sharded_lm.inputs.errors import InputError, error_lines, quote
-from sharded_lm.inputs.origin import check_not_fused
 from sharded_lm.inputs.weights import check_adapter_folder
 from sharded_optim.integration import sizes
 
@@ -47,9 +46,7 @@ def _check(args: Namespace) -> None:
     if args.model is not None:
         check_model(args.model)
     if args.adapter_path is not None:
-        adapters = check_adapter_folder(args.adapter_path)
-        if args.model is not None:
-            check_not_fused(args.model, adapters)
+        check_adapter_folder(args.adapter_path)
     if args.max_tokens == 0:
         raise InputError("--max-tokens: 0 gives no text; give a count, or -1 for no limit")
     if getattr(args, "prefill_step_size", 1) < 1:  # Earlier releases have no such flag.

@@ -8,9 +8,11 @@ import mlx.core as mx
 from mlx.nn import Module
 from mlx_lm import utils
 
+from sharded_lm.compat.hub import folder_of
 from sharded_lm.compat.layers import METHODS
 from sharded_lm.compat.reuse import rebound, varied
 from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.origin import check_not_fused
 from sharded_lm.inputs.weights import load_adapters, weights_file
 from sharded_optim.integration import Copies, Loads, Place, Reader, added_bytes, finish_loads
 
@@ -84,6 +86,7 @@ def load(name: str, **keywords: Any) -> tuple[Any, list[Layer]]:
         return tensors
 
     def load_tuned(model: Module, folder: str) -> Module:
+        check_not_fused(folder_of(name), weights_file(folder))
         loads.note(weights_file(folder), load_adapters(model, folder))
         return model
 

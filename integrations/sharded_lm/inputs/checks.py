@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.options import DEFAULTS, OPTIONS
+from sharded_lm.inputs.weights import start_file
 from sharded_optim.integration import Partition
 
 
@@ -31,11 +32,8 @@ def check_model(model: str) -> None:
 
 def check_adapters(args: SimpleNamespace) -> None:
     """The files that every rank reads once the model is loaded."""
-    if args.train and args.resume_adapter_file and not os.path.isfile(args.resume_adapter_file):
-        raise InputError(
-            f"--resume-adapter-file: there is no file {args.resume_adapter_file}; copy it to "
-            "every machine"
-        )
+    if args.train and args.resume_adapter_file:
+        start_file(args.resume_adapter_file)
     config = os.path.join(args.adapter_path, "adapter_config.json")
     if args.test and not args.train and args.adapter_path and not os.path.isfile(config):
         raise InputError(

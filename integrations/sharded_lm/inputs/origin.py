@@ -104,13 +104,13 @@ def tunes_in(model: Path) -> list[Tune]:
     return record.tunes if record and any(map(record.has_written, weights)) else []
 
 
-def check_not_fused(model: str | Path, adapters: Path) -> None:
+def check_not_fused(model: Path, adapters: Path) -> None:
     """Refuse to apply the file `adapters` to a model that holds them already."""
-    if not (record := Record.of(Path(model))):
+    if not (record := Record.of(model)):
         return
     tune = Tune.of(adapters)
     # The model's files are read last, and so only before a refusal.
-    if any(map(tune.shares_a_run_with, record.tunes)) and tunes_in(Path(model)):
+    if any(map(tune.shares_a_run_with, record.tunes)) and tunes_in(model):
         raise InputError(
             f"--model: the run in {adapters.parent} has been fused into {model} already, and would "
             f"count twice; use that model with no adapters, or name its base, {record.base}"

@@ -15,6 +15,8 @@ from typing import Any
 from mlx.nn import Module
 
 from sharded_lm.compat.adapters import adapter_config
+from sharded_lm.inputs import peft
+from sharded_lm.inputs.errors import InputError
 from sharded_lm.training import display
 from sharded_optim.integration import files, locked, warn
 
@@ -33,6 +35,11 @@ def check_writable(folder: Path) -> None:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
+    if peft.holds_adapters(folder):
+        raise InputError(
+            f"{folder} holds PEFT's adapters, whose {CONFIG} this run would overwrite; choose "
+            "another adapter_path, and to start from them name that folder as resume_adapter_file"
+        )
     check_writable(folder)
     with contextlib.ExitStack() as held:
         try:

@@ -27,8 +27,9 @@ from sharded_lm.inputs import data, options
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.findings import Findings
 from sharded_lm.inputs.notes import notes
+from sharded_lm.inputs.origin import check_not_fused
 from sharded_lm.inputs.trainable import unfreeze
-from sharded_lm.inputs.weights import load_adapters, load_start
+from sharded_lm.inputs.weights import load_adapters, load_start, start_file, weights_file
 from sharded_lm.planning import auto
 from sharded_lm.planning.micro_batches import MicroBatches
 from sharded_lm.planning.testing import shard_for_test
@@ -114,6 +115,7 @@ class Job:
         if not args.train:
             if args.adapter_path:
                 load_adapters(self.model, args.adapter_path)
+                check_not_fused(folder_of(args.model), weights_file(args.adapter_path))
             return {}
 
         if args.fine_tune_type == "full":
@@ -122,6 +124,7 @@ class Job:
         unfreeze(self.model, args.trainable)
         if args.resume_adapter_file is not None:
             load_start(self.model, args.resume_adapter_file)
+            check_not_fused(folder_of(args.model), start_file(args.resume_adapter_file))
             display.say("load", f"starting from {args.resume_adapter_file}")
         rows = (train[index] for index in drawn.get(train, ()))
         stops.check_learnable(self.model, self._load_again, tokenizer, rows)

@@ -168,11 +168,11 @@ def pefts(exported, tmp_path):
 
 
 def test_pefts_folder_is_tested_and_run_as_the_run_that_it_came_from(model, trained, pefts, capsys):
-    said = []
-    for folder in (trained, pefts, ""):
-        command(model, trained, f"--test --adapter-path={folder}")
-        said.append(re.findall(r"Test loss \S+", capsys.readouterr().out))
-    assert said[0] == said[1] != said[2]
+    def loss(folder, flags="", ranks=1):
+        command(model, trained, f"--test {flags} --adapter-path={folder}", ranks)
+        return re.findall(r"Test loss \S+", capsys.readouterr().out)
+
+    assert loss("") != loss(trained) == loss(pefts, ranks=2) == loss(pefts, "--offload frozen")
     texts = []
     for folder in (trained, pefts):
         generate.main(f"--model {model} --adapter-path {folder} -m 6 --verbose F".split())
@@ -180,11 +180,46 @@ def test_pefts_folder_is_tested_and_run_as_the_run_that_it_came_from(model, trai
     assert texts[0] == texts[1]
 
 
-def test_a_run_starts_from_pefts_file_as_from_its_own(model, trained, pefts, tmp_path):
-    for name, start in {"own": trained / WEIGHTS, "theirs": pefts / PEFT_WEIGHTS}.items():
-        command(model, tmp_path / name, f"--train --resume-adapter-file {start}")
+@pytest.mark.parametrize(
+    ("file", "ranks", "flags"),
+    [("", 2, ""), ("", 1, "--offload all"), (PEFT_WEIGHTS, 1, "--zero-stage 0")],
+)
+def test_a_run_starts_from_pefts_adapters_as_from_its_own(
+    file, ranks, flags, model, trained, pefts, tmp_path
+):
+    for name, start in {"own": trained / WEIGHTS, "theirs": pefts / file}.items():
+        command(model, tmp_path / name, f"--train {flags} --resume-adapter-file {start}", ranks)
     own, theirs = (mx.load(str(tmp_path / name / WEIGHTS)) for name in ("own", "theirs"))
     assert all(mx.allclose(theirs[name], own[name], atol=1e-7) for name in own)
+
+
+@pytest.mark.parametrize("flags", ["", "--zero-stage 0", "--resume-adapter-file {}"])
+def test_no_run_writes_into_pefts_folder(flags, model, pefts):
+    before = {file: file.read_bytes() for file in pefts.iterdir()}
+    with pytest.raises(InputError, match="holds PEFT's adapters"):
+        command(model, pefts, f"--train {flags.format(pefts)}")
+    assert {file: file.read_bytes() for file in pefts.iterdir()} == before
+
+
+def test_a_start_that_is_no_file_and_not_pefts_folder_is_refused(model, trained, tmp_path):
+    for start, message in {trained: "name a file in it", tmp_path / "x": "no file"}.items():
+        with pytest.raises(InputError, match=message):
+            command(model, tmp_path / "out", f"--train --resume-adapter-file {start}")
+
+
+def test_a_fused_model_is_not_tested_or_trained_with_its_adapters_again(
+    model, trained, pefts, tmp_path
+):
+    fused, out = tmp_path / "fused", tmp_path / "out"
+    fuse.main(f"--model {model} --adapter-path {trained} --save-path {fused}".split())
+    for folder in (trained, pefts):
+        with pytest.raises(InputError, match="would count twice"):
+            command(fused, folder, "--test")
+    for start in (trained / f"0000001_{WEIGHTS}", trained / "best" / WEIGHTS, pefts):
+        with pytest.raises(InputError, match="would count twice"):
+            command(fused, out, f"--train --resume-adapter-file {start}")
+    command(fused, out, "--train")
+    command(fused, out, "--test")
 
 
 def test_a_start_of_a_lower_rank_and_another_scale_is_the_same_model(model, trained, pefts):
