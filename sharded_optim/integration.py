@@ -18,12 +18,14 @@ from .compat.allocator import MemoryLimit
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.attention import fused_attention_fails, unfused_attention
 from .compat.compiling import CompileOff
+from .compat.graph import can_read_graphs
 from .compat.library import drops_out, is_mlx_method, schedules
-from .compat.loads import finish_loads
+from .compat.loads import finish_loads, using_lazy_weights
+from .compat.probes import check_mlx_for_the_disk
 from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
-from .disk.direct import Reader
-from .disk.places import Copies, Loads, Place
+from .disk.locator import Locator, Place
+from .disk.reader import Reader
 from .disk.scratch import locked
 from .disk.speed import measure_disk
 from .distributed.cluster import Cluster
@@ -49,6 +51,7 @@ from .plan.memory import (
     moves_in_each_pass,
     size_text,
     traffic_by_unit,
+    unused_memory,
 )
 from .plan.rules import inner_optimizers
 from .simulate.clock import Passes, Times, update_times
@@ -65,13 +68,12 @@ __all__ = [
     "FOR_RUNNING",
     "Cluster",
     "CompileOff",
-    "Copies",
     "Costs",
     "DoesNotFit",
     "Estimate",
     "Forecast",
     "Handle",
-    "Loads",
+    "Locator",
     "MemoryLimit",
     "Partition",
     "Passes",
@@ -87,6 +89,8 @@ __all__ = [
     "Traced",
     "added_bytes",
     "as_call_of",
+    "can_read_graphs",
+    "check_mlx_for_the_disk",
     "costs",
     "declared",
     "depends",
@@ -120,7 +124,9 @@ __all__ = [
     "traffic_of",
     "unfused_attention",
     "uninterrupted",
+    "unused_memory",
     "update_times",
+    "using_lazy_weights",
     "warn",
     "why_not_side_by_side",
     "with_vjp",

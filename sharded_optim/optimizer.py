@@ -19,11 +19,12 @@ from .compat.allocator import MemoryLimit
 from .compat.transforms import tracing
 from .distributed.backends import Group
 from .errors import warn
+from .plan.memory import budget_of
 from .plan.options import OPTIONS, Options, with_defaults
 from .plan.rules import STATE_KEY, inner_optimizers
 from .sharding import loop
 from .sharding.gathered import gathered
-from .startup import start
+from .startup import start, warn_of_hidden_loads
 from .state.integrity import FOR_LOAD, FOR_SAVE, uninterrupted
 from .state.placeholders import renew_placeholders
 
@@ -49,6 +50,7 @@ class ShardedOptimizer(Optimizer):
         group: Group | None = None,
         **given: Unpack[Options],
     ) -> None:
+        warn_of_hidden_loads(model)
         self._wrap(optimizer, model, group, with_defaults(given))
 
     def _wrap(
@@ -61,7 +63,7 @@ class ShardedOptimizer(Optimizer):
     ) -> None:
         self._sharding = start(optimizer, model, group, options, kept=kept)
         self._optimizer = optimizer
-        self._limit = MemoryLimit(int(options["memory_budget"] or 0))
+        self._limit = MemoryLimit(budget_of(options))
         if self._sharding.plan.placeholders and not _trainer_hooks():
             warn(
                 "sharded-optim is not installed, so a trainer's own saves will hold no weights. "

@@ -7,7 +7,9 @@ import mlx.core as mx
 from mlx.nn import Module
 from mlx.optimizers import SGD, Optimizer
 
-from .compat.probes import check_mlx
+from .compat.handles import MlxChanged
+from .compat.loads import computed_from_loads, loads_are_hidden
+from .compat.probes import check_mlx, check_mlx_for_the_disk, check_mlx_waits
 from .disk.disk import Disk
 from .distributed import selftest
 from .distributed.backends import Group
@@ -15,11 +17,11 @@ from .distributed.cluster import Cluster
 from .errors import warn
 from .gather.spoiled import spoiled_on_failure
 from .layout.partition import Partition
-from .layout.units import survey
+from .layout.units import flatten, survey
 from .plan.buckets import LEAN_MOMENTS, Plan, check_trains
 from .plan.choice import fit
 from .plan.facts import facts_of
-from .plan.memory import footprint, keep_named, machine_memory, size_text
+from .plan.memory import budget_of, footprint, keep_named, machine_memory, size_text
 from .plan.options import OPTIONS, Options, check_options, with_defaults
 from .plan.rules import check_optimizer, inner_optimizers
 from .sharding.lifecycle import Sharding
@@ -29,6 +31,9 @@ from .state.storage import Storage
 
 Model = TypeVar("Model", bound=Module)
 _WRAPPING = "wrapping the optimizer"
+# Metal ends a process whose GPU waits five seconds. This leaves room for a link that slows down.
+_LONGEST_GPU_WAIT = 1.0
+_MESSAGE_TO_TIME = 2**20
 FOR_RUNNING = (
     "offload",
     "offload_dir",
@@ -50,6 +55,7 @@ def shard(model: Model, *, group: Group | None = None, **given: Unpack[Options])
         raise TypeError(
             f"shard got the keyword {min(unknown)!r}, and takes only {', '.join(FOR_RUNNING)}."
         )
+    warn_of_hidden_loads(model)
     start(SGD(0.0), model, group, with_defaults(given), trains=False)
     return model
 
@@ -70,7 +76,7 @@ def start(
     with cluster.together(_WRAPPING):
         _check_types(optimizer, model)
         check_options(options)
-        check_mlx(offload=options["offload"] != "none")
+        _check_mlx(cluster, options)
         check_unwrapped(model)
         check_optimizer(optimizer)
         if not trains:
@@ -81,7 +87,7 @@ def start(
         cluster.comm.share_out(Partition.of(cluster.size, options["shares"]))
         facts = facts_of(options, params, optimizer)
     cluster.agree(_WRAPPING, facts)
-    budgets = cluster.share(_WRAPPING, int(options["memory_budget"] or machine_memory()))
+    budgets = cluster.share(_WRAPPING, budget_of(options) or machine_memory())
     comm = cluster.comm
     if options["offload"] != "none":
         comm.may_overlap = True  # Even a single rank then has transfers.
@@ -96,6 +102,7 @@ def start(
     if cluster.size > 1:
         comm.transport.check_values(lambda: selftest.check_collectives(cluster))
         selftest.warn_about_metal(cluster.rank)
+        _check_sums_are_short(plan, cluster)
     _remark(plan, cluster.rank, options["stage"] == "auto")
     if options["offload"] == "frozen" and not plan.offloads:
         warn("offload='frozen' has no effect, since no matrix is frozen. Did you mean 'all'?")
@@ -105,6 +112,46 @@ def start(
     with uninterrupted(_WRAPPING), spoiled_on_failure(model, plan.params):
         sharding.start()
     return sharding
+
+
+def warn_of_hidden_loads(model: Any) -> None:
+    """For a model that a caller has loaded. The commands load theirs so that no GPU waits."""
+    if not isinstance(model, Module) or not loads_are_hidden():
+        return
+    if computed_from_loads(list(flatten(model.parameters()).values())):
+        warn(
+            "The graphs of this MLX release cannot be read, so a GPU that stacks or casts lazy "
+            "weights waits for the disk, and Metal may end the process. Load the model inside "
+            "`with mx.stream(mx.cpu):`, if you have not."
+        )
+
+
+def _check_mlx(cluster: Cluster, options: Options) -> None:
+    check_mlx()
+    offloads = options["offload"] != "none"
+    if offloads:
+        check_mlx_for_the_disk()
+    if mx.default_device().type == mx.gpu and (offloads or cluster.size > 1):
+        check_mlx_waits()
+
+
+def _check_sums_are_short(plan: Plan, cluster: Cluster) -> None:
+    """All ranks. If the host cannot wait for the trainer's sum of gradients, a GPU has to."""
+    resident = sum(p.nbytes for b in plan.trainable if not b.proxied for p in b.params)
+    if not resident or plan.stage == 1 or not cluster.comm.overlaps:
+        return
+    gpu_waits = mx.default_device().type == mx.gpu and not cluster.comm.transport.shows_sums()
+    if not any(cluster.share(_WRAPPING, gpu_waits)):
+        return
+    rate = selftest.link_rate(cluster, _MESSAGE_TO_TIME)
+    # A sum goes round the ring twice.
+    seconds = 2 * resident * (cluster.size - 1) / cluster.size / rate
+    if seconds > _LONGEST_GPU_WAIT:
+        raise MlxChanged(
+            f"The graphs of this MLX release cannot be read, so a GPU would wait {seconds:.1f} s "
+            f"while {size_text(resident)} of gradients cross this link, and Metal may end the "
+            "process. A faster link or smaller adapters avoid that"
+        )
 
 
 def _check_types(optimizer: Any, model: Any) -> None:

@@ -31,7 +31,7 @@ from sharded_lm.inputs import origin
 from sharded_lm.inputs.checks import check_model
 from sharded_lm.inputs.errors import InputError, error_lines, printable
 from sharded_lm.inputs.weights import check_adapter_folder, read_weights
-from sharded_optim.integration import files, finish_loads
+from sharded_optim.integration import files, finish_loads, using_lazy_weights
 
 _COMMAND = "sharded_lm.fuse"
 _FORMATS = {"mlx": as_mlx, "transformers": as_transformers, "peft": as_peft}
@@ -177,7 +177,8 @@ def _upload(job: Job, repository: str, names: list[str | Path]) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     job, limit = Job(**vars(_parser().parse_args(argv))), mx.set_cache_limit(0)
     try:
-        _fuse(job)
+        with using_lazy_weights():
+            _fuse(job)
     except (ValueError, OSError) as error:
         if os.environ.get("SHARDED_OPTIM_TRACEBACK"):
             raise

@@ -49,7 +49,7 @@ def _check(args: Namespace) -> None:
         check_adapter_folder(args.adapter_path)
     if args.max_tokens == 0:
         raise InputError("--max-tokens: 0 gives no text; give a count, or -1 for no limit")
-    if getattr(args, "prefill_step_size", 1) < 1:  # Earlier releases have no such flag.
+    if args.prefill_step_size < 1:
         raise InputError("--prefill-step-size: give 1 or more")
     if args.num_draft_tokens < 0:
         raise InputError("--num-draft-tokens: give 0 or more")

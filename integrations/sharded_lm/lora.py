@@ -12,7 +12,6 @@ import mlx.core as mx
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from sharded_lm.compat import metal
-from sharded_lm.compat.ring import without_ring_log
 from sharded_lm.inputs import options
 from sharded_lm.inputs.errors import InputError, error_lines
 from sharded_lm.training import departure
@@ -35,8 +34,6 @@ def run(argv: Sequence[str] | None = None, quiet: bool = False) -> None:
     with contextlib.ExitStack() as held:
         if cluster.rank and quiet:
             _silence(held)
-        if quiet and cluster.comm.backend.name == "ring":
-            held.enter_context(without_ring_log())
         held.enter_context(departure.started_as(sys.argv[1:] if argv is None else argv))
         if findings.wrong().isdisjoint(_SHARING_KEYS) and args.resume and args.zero_stage:
             departure.fit_to_ranks(args, given, cluster.size)

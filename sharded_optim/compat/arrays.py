@@ -1,6 +1,5 @@
 """What MLX has no call for: an array's identity, buffer and history, and the random key."""
 
-import copy
 import ctypes
 import typing
 from collections.abc import Sequence
@@ -26,27 +25,6 @@ def identity(array: mx.array) -> bytes:
     MLX then points the same Python object at a new node. These are the object's own bytes.
     """
     return ctypes.string_at(id(array), type(array).__basicsize__)[object.__basicsize__ :]
-
-
-def as_subclass(kind: type, array: mx.array) -> mx.array:
-    """The same node in an object of class `kind`, where `kind(array)` would add a copy.
-
-    From Python 3.15 on, an array's `__class__` cannot be set. So two new objects trade their
-    nodes, which leaves each node with as many owners as it had.
-    """
-    twin: mx.array = kind(0)
-    donor = copy.copy(array)
-    ours, theirs = node_pointer(twin), node_pointer(donor)
-    for word in range(len(ours)):
-        ours[word], theirs[word] = theirs[word], ours[word]
-    return twin
-
-
-def node_pointer(array: mx.array) -> "ctypes.Array[ctypes.c_uint64]":
-    """The C++ array in place, which is a `shared_ptr`: the addresses of a node and of its count."""
-    # A nanobind object starts with the offset of its C++ value, after Python's own header.
-    offset = ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
-    return (ctypes.c_uint64 * 2).from_address(id(array) + offset)
 
 
 def random_key() -> mx.array:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import mlx.core as mx
 
-from .graph import Graph, Operation
+from .graph import Graph, Operation, can_read_graphs
 
 _SWITCH = "MLX_SDPA_VJP_FALLBACK"
 _MOST_REFUSED_TOKENS = 8
@@ -53,13 +53,9 @@ class AttentionCheck:
         if not self._armed:
             return
         self._armed = False
-        if not _is_fused():
+        if not _is_fused() or not can_read_graphs():  # MLX's own error is then the only one.
             return
-        try:
-            graph = Graph(gradients, given=[])
-        except ValueError:  # This release's graphs cannot be read, and training does not need to.
-            return
-        for operation in _operations(graph):
+        for operation in _operations(Graph(gradients, given=[])):
             if kind := _refused_kind(operation):
                 _name_the_cure(kind)
                 return

@@ -18,10 +18,6 @@ class CompileOff:
             _in_force.add(self)
         mx.disable_compile()
 
-    @staticmethod
-    def in_force() -> bool:
-        return bool(_in_force) and not compile_is_on()
-
     def end(self) -> None:
         if self in _in_force and len(_in_force) == 1:
             mx.enable_compile()

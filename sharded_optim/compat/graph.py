@@ -1,10 +1,11 @@
 """Reading an unevaluated graph, with its shapes, as `mx.compile` left it.
 
-MLX has no call for this: `export_function` refuses custom gradients, and `export_to_dot` gives
-no shapes. So this reads the `ArrayDesc` of `mlx/array.h`, and finds its fields on a known graph.
+MLX has no call for this: `export_function` refuses custom gradients and lazy reads, and
+`export_to_dot` gives no shapes. So this reads each node's *record*, the `ArrayDesc` of
+`mlx/array.h`, whose fields it first finds on a known graph. Ask `can_read_graphs` before any use.
 """
 
-import copy
+import contextlib
 import ctypes
 import functools
 import io
@@ -19,11 +20,13 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .arrays import node_pointer
+from .handles import HANDLE_BYTES, MlxChanged, array_of, handle_of, handles_are_known, peek
 
-_DESC_BYTES = 368
-_HANDLE_BYTES = 16  # An `array` is one shared pointer.
-# Fields of an `ArrayDesc`, in bytes after its `size`,
+# Set to 0, no record is read.
+_SWITCH = "SHARDED_OPTIM_READ_GRAPHS"
+# A record has 368 bytes in MLX 0.32, and may grow.
+_LONGEST_RECORD = 1024
+# Its fields, in bytes after its `size`,
 _ITEMSIZE_AFTER_SIZE = 12
 _PRIMITIVE_AFTER_SIZE = 16
 # and after its `inputs`: the operation's other outputs, and this one's position among them all.
@@ -60,29 +63,74 @@ class Operation:
     copies: int = 1
 
 
+class _Layout(NamedTuple):
+    """Where three fields of a record lie. The others that are read are their neighbours."""
+
+    shape: int
+    size: int
+    inputs: int
+
+
+class _Record:
+    """One node's, as it is now."""
+
+    def __init__(self, handle: bytes, layout: _Layout) -> None:
+        self._handle, self._layout = handle, layout
+        self._bytes = _read(_node_of(handle), layout.inputs + _POSITION_AFTER_INPUTS + 4)
+        # The address of the operation that will compute it, or 0 if it has a value.
+        self.primitive = self._number("Q", layout.size + _PRIMITIVE_AFTER_SIZE)
+
+    def value(self) -> Value:
+        shape = tuple(memoryview(self._vector(self._layout.shape)).cast("i"))
+        return Value(shape, self._number("B", self._layout.size + _ITEMSIZE_AFTER_SIZE))
+
+    def inputs(self) -> list[bytes]:
+        return self._handles(self._layout.inputs)
+
+    def outputs(self) -> list[bytes]:
+        """Of its operation, with itself among them."""
+        outputs = self._handles(self._layout.inputs + _SIBLINGS_AFTER_INPUTS)
+        position = self._number("I", self._layout.inputs + _POSITION_AFTER_INPUTS)
+        outputs.insert(position, self._handle)
+        return outputs
+
+    def _number(self, kind: str, offset: int) -> int:
+        return int(struct.unpack_from(kind, self._bytes, offset)[0])
+
+    def _vector(self, offset: int) -> bytes:
+        begin, end = struct.unpack_from("QQ", self._bytes, offset)
+        return ctypes.string_at(begin, end - begin) if end > begin else b""
+
+    def _handles(self, offset: int) -> list[bytes]:
+        raw = self._vector(offset)
+        return [raw[start : start + HANDLE_BYTES] for start in range(0, len(raw), HANDLE_BYTES)]
+
+
+def can_read_graphs() -> bool:
+    return os.environ.get(_SWITCH) != "0" and _find_layout() is not None
+
+
 class Graph:
     """The operations that lead from `given`, which count as evaluated, to `outputs`."""
 
     def __init__(self, outputs: Sequence[mx.array], given: Iterable[mx.array]) -> None:
-        self._shape_at, self._size_at, self._inputs_at = _offsets()
-        self._values: dict[int, Value] = {}
-        names = _primitive_names(outputs)
-        pending = list(map(_address, outputs))
-        seen = set(map(_address, given))
+        self._layout = _layout()
+        self._values: dict[bytes, Value] = {}
+        labels = _primitive_labels(outputs)
+        pending = list(map(handle_of, outputs))
+        seen = set(map(handle_of, given))
         while pending:
-            address = pending.pop()
-            if address in seen:
+            handle = pending.pop()
+            if handle in seen:
                 continue
-            desc = ctypes.string_at(address, _DESC_BYTES)
-            (primitive,) = struct.unpack_from("Q", desc, self._size_at + _PRIMITIVE_AFTER_SIZE)
-            outs = _handles(desc, self._inputs_at + _SIBLINGS_AFTER_INPUTS)
-            (position,) = struct.unpack_from("I", desc, self._inputs_at + _POSITION_AFTER_INPUTS)
-            outs.insert(position, address)
+            record = _Record(handle, self._layout)
+            outs = record.outputs()
             seen.update(outs)
-            if primitive:
-                ins = _handles(desc, self._inputs_at)
-                operation = Operation(names[primitive], stream=_stream_of(primitive))
-                if operation.name == "Concatenate" and ins.count(ins[0]) == len(ins):
+            if record.primitive:
+                ins = record.inputs()
+                name = labels[record.primitive].partition(" ")[0]
+                operation = Operation(name, stream=_stream_of(record.primitive))
+                if name == "Concatenate" and ins.count(ins[0]) == len(ins):
                     operation.copies, ins = len(ins), ins[:1]
                 operation.inputs += map(self._at, ins)
                 operation.outputs += map(self._at, outs)
@@ -92,7 +140,7 @@ class Graph:
         self.outputs = [self.value(array) for array in outputs]
 
     def value(self, array: mx.array) -> Value:
-        return self._at(_address(array))
+        return self._at(handle_of(array))
 
     def leaves_like(self, array: mx.array) -> list[Value]:
         """An uncompiled step may have given its function a copy, which is another node."""
@@ -100,12 +148,10 @@ class Graph:
         found = (value for value in self._values.values() if value.producer is None)
         return [v for v in found if (v.shape, v.itemsize) == (like.shape, like.itemsize)]
 
-    def _at(self, address: int) -> Value:
-        if address not in self._values:
-            desc = ctypes.string_at(address, _DESC_BYTES)
-            shape = tuple(memoryview(_vector(desc, self._shape_at)).cast("i"))
-            self._values[address] = Value(shape, desc[self._size_at + _ITEMSIZE_AFTER_SIZE])
-        return self._values[address]
+    def _at(self, handle: bytes) -> Value:
+        if handle not in self._values:
+            self._values[handle] = _Record(handle, self._layout).value()
+        return self._values[handle]
 
 
 def nearest_behind(
@@ -113,15 +159,11 @@ def nearest_behind(
 ) -> list[mx.array]:
     """The nearest unevaluated arrays behind `outputs` whose operation and stream are `wanted`.
 
-    The search does not pass the operation `before`. Where this release's graphs cannot be read,
-    it finds none.
+    The search does not pass the operation `before`.
     """
-    try:
-        _, size_at, inputs_at = _offsets()
-    except ValueError:
-        return []
+    layout = _layout()
     labels = _primitive_labels(outputs)
-    pending = [bytes(node_pointer(array)) for array in outputs]
+    pending = list(map(handle_of, outputs))
     seen: set[bytes] = set()
     found = []
     while pending:
@@ -129,53 +171,31 @@ def nearest_behind(
         if handle in seen:
             continue
         seen.add(handle)
-        desc = ctypes.string_at(struct.unpack_from("Q", handle)[0], _DESC_BYTES)
-        (primitive,) = struct.unpack_from("Q", desc, size_at + _PRIMITIVE_AFTER_SIZE)
-        if not primitive:
+        record = _Record(handle, layout)
+        if not record.primitive:
             continue
-        if wanted(labels[primitive], _stream_of(primitive)):
-            found.append(_array_of(handle))
-        elif labels[primitive] != before:
-            inputs = _vector(desc, inputs_at)
-            for start in range(0, len(inputs), _HANDLE_BYTES):
-                pending.append(inputs[start : start + _HANDLE_BYTES])
+        # Only an operation that MLX itself has listed has a label, so this is a live node.
+        label = labels[record.primitive]
+        if wanted(label, _stream_of(record.primitive)):
+            found.append(array_of(handle))
+        elif label != before:
+            pending += record.inputs()
     return found
 
 
-def _array_of(handle: bytes) -> mx.array:
-    """A Python array for a C++ one. A blank array is lent the node while MLX makes a true copy."""
-    blank = mx.array(0)
-    pointer = node_pointer(blank)
-    own = bytes(pointer)
-    try:
-        ctypes.memmove(pointer, handle, _HANDLE_BYTES)
-        return copy.copy(blank)
-    finally:
-        ctypes.memmove(pointer, own, _HANDLE_BYTES)
+def _node_of(handle: bytes) -> int:
+    return int.from_bytes(handle[:8], "little")
 
 
-def _address(array: mx.array) -> int:
-    node, _ = node_pointer(array)
-    return int(node)
+def _read(node: int, size: int, read: Callable[[int, int], bytes] = ctypes.string_at) -> bytes:
+    """The start of a node's record."""
+    return read(node, size)
 
 
-def _stream_of(primitive: int) -> Stream:
+def _stream_of(primitive: int, read: Callable[[int, int], bytes] = ctypes.string_at) -> Stream:
     """A `Primitive` holds its stream's number and kind of device, after its virtual table."""
-    number, device = struct.unpack("ii", ctypes.string_at(primitive + 8, 8))
+    number, device = struct.unpack("ii", read(primitive + 8, 8))
     return Stream(number, on_gpu=device == 1)
-
-
-def _vector(desc: bytes, offset: int) -> bytes:
-    begin, end = struct.unpack_from("QQ", desc, offset)
-    return ctypes.string_at(begin, end - begin) if end > begin else b""
-
-
-def _handles(desc: bytes, offset: int) -> list[int]:
-    return list(memoryview(_vector(desc, offset)).cast("Q")[::2])
-
-
-def _primitive_names(outputs: Sequence[mx.array]) -> dict[int, str]:
-    return {at: label.partition(" ")[0] for at, label in _primitive_labels(outputs).items()}
 
 
 def _primitive_labels(outputs: Sequence[mx.array]) -> dict[int, str]:
@@ -186,42 +206,58 @@ def _primitive_labels(outputs: Sequence[mx.array]) -> dict[int, str]:
     }
 
 
-def _peek(address: int, size: int) -> bytes:
-    """Through a pipe, so that a bad address is an OSError and not a crash."""
-    reader, writer = os.pipe()
-    try:
-        return os.read(reader, os.write(writer, (ctypes.c_char * size).from_address(address)))
-    finally:
-        os.close(reader)
-        os.close(writer)
+def _layout() -> _Layout:
+    layout = _find_layout() if can_read_graphs() else None
+    if layout is None:
+        raise MlxChanged("The planner cannot read the graphs of this MLX release")
+    return layout
 
 
 @functools.cache
-def _offsets() -> tuple[int, int, int]:
-    """Where `shape`, `size` and `inputs` lie. The other fields are their neighbours."""
+def _find_layout() -> _Layout | None:
+    """Looks for the fields of two known nodes, and follows no pointer except through `peek`."""
+    if not handles_are_known():
+        return None
     parts: Any = mx.depends([mx.zeros((1, 7, 11), mx.float16)] * 13, [mx.array(0)])
-    probe = mx.concatenate(parts)
+    joined = mx.concatenate(parts)
     try:
-        desc, last = (_peek(_address(array), _DESC_BYTES) for array in (probe, parts[-1]))
-        words, last_words = (list(memoryview(raw).cast("Q")) for raw in (desc, last))
+        record, last = (_as_much_as_can_be_read(array) for array in (joined, parts[-1]))
+        words = list(memoryview(record).cast("Q"))
         # A vector is the pointers to its start and its end.
         spans = [end - start for start, end in itertools.pairwise(words)]
-        shape, size = spans.index(4 * probe.ndim), words.index(probe.size)
-        inputs = spans.index(13 * _HANDLE_BYTES, size)
-        sound = (
-            _peek(words[shape], spans[shape]) == struct.pack("3i", *probe.shape)
-            and desc[8 * size + _ITEMSIZE_AFTER_SIZE] == probe.itemsize
-            and _primitive_names([probe]).get(words[size + 2]) == "Concatenate"
-            and _stream_of(words[size + 2]).on_gpu == (mx.default_device().type == mx.gpu)
-            and _peek(words[inputs], 8) == struct.pack("Q", _address(parts[0]))
-            and last_words[inputs + 4] - last_words[inputs + 3] == 12 * _HANDLE_BYTES
-            and last_words[inputs + 6] % 2**32 == 12
+        shape, size = spans.index(4 * joined.ndim), words.index(joined.size)
+        inputs = spans.index(len(parts) * HANDLE_BYTES, size)
+        layout = _Layout(8 * shape, 8 * size, 8 * inputs)
+
+        (primitive,) = struct.unpack_from("Q", record, layout.size + _PRIMITIVE_AFTER_SIZE)
+        begin, end = struct.unpack_from("QQ", last, layout.inputs + _SIBLINGS_AFTER_INPUTS)
+        (position,) = struct.unpack_from("I", last, layout.inputs + _POSITION_AFTER_INPUTS)
+        is_sound = (
+            peek(words[shape], spans[shape]) == struct.pack("3i", *joined.shape)
+            and record[layout.size + _ITEMSIZE_AFTER_SIZE] == joined.itemsize
+            and _primitive_labels([joined]).get(primitive) == "Concatenate"
+            and _tells_streams_apart(layout)
+            and peek(words[inputs], spans[inputs]) == b"".join(map(handle_of, parts))
+            and end - begin == (len(parts) - 1) * HANDLE_BYTES
+            and peek(begin, end - begin) == b"".join(map(handle_of, parts[:-1]))
+            and position == len(parts) - 1
         )
-    except (OSError, ValueError, IndexError, OverflowError):
-        sound = False
-    if not sound:
-        raise ValueError(
-            "The planner cannot read the graphs of this MLX release. Upgrade sharded-optim, or "
-            "name a stage and leave memory_budget unset."
-        )
-    return 8 * shape, 8 * size, 8 * inputs
+    except (OSError, ValueError, OverflowError, struct.error):
+        return None
+    return layout if is_sound else None
+
+
+def _tells_streams_apart(layout: _Layout) -> bool:
+    devices = [mx.Device(mx.cpu), mx.default_device()]
+    arrays = [mx.negative(mx.array(0), stream=device) for device in devices]
+    on_cpu, default = (_stream_of(_Record(handle_of(a), layout).primitive, peek) for a in arrays)
+    has_gpu = mx.default_device().type == mx.gpu
+    return not on_cpu.on_gpu and default.on_gpu == has_gpu
+
+
+def _as_much_as_can_be_read(array: mx.array) -> bytes:
+    """Of its record, whose length is not known, and which may end where mapped memory does."""
+    for size in range(_LONGEST_RECORD, 0, -8):
+        with contextlib.suppress(OSError):
+            return _read(_node_of(handle_of(array)), size, peek)
+    return b""

@@ -23,6 +23,7 @@ _REARRANGING = {
 }
 _DEEPEST = 64
 SOURCE_MARK = "BitwiseInvert"
+ALL_SUM = "Sum AllReduce"
 
 
 class Node(NamedTuple):
@@ -78,7 +79,7 @@ def is_summed(array: mx.array) -> bool:
         if not pending:
             return found_a_sum
         kind, inputs = maker(pending.pop())
-        if kind == "Sum AllReduce":
+        if kind == ALL_SUM:
             found_a_sum = True
         elif kind in _REARRANGING:
             pending += inputs

@@ -1,20 +1,39 @@
-"""Checks, in about a millisecond, that the installed MLX behaves as this package relies on."""
+"""Checks, in about a millisecond, that the installed MLX behaves as this package relies on.
+
+These are for what has no way round it, so a failure is a refusal. What does have one is probed
+where it is used: see "What we rely on inside MLX" in `docs/architecture.md`.
+"""
 
 import copy
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Dropout, Module
 from mlx.optimizers import Optimizer
+from mlx.utils import tree_map
 
-from .arrays import as_subclass, identity, random_words, same_buffer, set_random_key, writable
+from .arrays import identity, random_words, same_buffer, set_random_key, writable
 from .formulas import formula
+from .handles import MlxChanged, as_subclass
 from .history import SOURCE_MARK, History, mark_source
-from .library import drops_out, frozen_keys, schedules
-from .scheduling import depends, paced, row
-from .transforms import from_compile, listening_tuple, tracing, value_of
+from .library import drops_out, frozen_keys, schedules, settings_of
+from .scheduling import awaited, depends, paced, row
+from .transforms import (
+    Unmapped,
+    from_compile,
+    in_backward,
+    listening_tuple,
+    tracing,
+    value_of,
+    walked_tuple,
+)
+
+# Adding up so many numbers takes some milliseconds, which is far longer than queueing a wait.
+_SLOW_SUM = 2**21
+_TRIES = 3
 
 
 class _Twin(mx.array):
@@ -33,11 +52,39 @@ def _inside(transform: Any, probe: Callable[[mx.array], Any]) -> Any:
     return results[-1]
 
 
+def _sees_transforms() -> bool:
+    return not tracing() and _inside(mx.grad, lambda _: tracing())
+
+
+def _sees_backward() -> bool:
+    seen = []
+
+    def vjp(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
+        seen.append(in_backward())
+        return cotangent
+
+    function: Any = mx.custom_function(lambda x: x)
+    function.vjp(vjp)
+    mx.grad(function)(mx.array(1.0))
+    return seen == [True] and not _inside(mx.grad, lambda _: in_backward())
+
+
 def _rebuilds_tuples() -> bool:
     heard: list[mx.array] = []
     state = [listening_tuple(heard.append)([mx.array(0)])]
     compiling = _inside(partial(mx.compile, inputs=state, outputs=state), value_of) is None
     return len(heard) > 2 or not compiling
+
+
+def _walks_tuples() -> bool:
+    walks: list[None] = []
+    mx.eval([walked_tuple(lambda: walks.append(None))])
+    return bool(walks)
+
+
+def _is_not_copied() -> bool:
+    state = Unmapped.of([mx.array(0)])
+    return tree_map(lambda leaf: leaf, state) is state
 
 
 def _shows_edits() -> bool:
@@ -90,10 +137,23 @@ def _keeps_the_node() -> bool:
     return identity(as_subclass(_Twin, array)) == identity(array)
 
 
-_PROBES: dict[str, Callable[[], bool]] = {
-    "tracing": lambda: not tracing() and _inside(mx.grad, lambda _: tracing()),
+def _host_waits() -> bool:
+    """If the host waits for a slow sum, a change to its last term afterwards comes too late."""
+    last_term = mx.array([0])
+    memory = writable(last_term)
+    with mx.stream(mx.Device(mx.cpu)):
+        total = mx.broadcast_to(mx.array(0), (_SLOW_SUM,)).sum() + last_term
+        mx.async_eval(awaited(total, []))
+    memory[0] = 1
+    return bool(total.item() == 0)
+
+
+_FOR_TRAINING: dict[str, Callable[[], bool]] = {
+    "tracing": _sees_transforms,
+    "in_backward": _sees_backward,
     "from_compile": lambda: _inside(mx.vmap, lambda x: from_compile([x])),
     "listening_tuple": _rebuilds_tuples,
+    "Unmapped": _is_not_copied,
     "identity": _shows_edits,
     "set_random_key": _restores_key,
     "row": _row_is_a_view,
@@ -104,24 +164,39 @@ _PROBES: dict[str, Callable[[], bool]] = {
     "frozen_keys": lambda: frozen_keys(Module()) == set(),
     "drops_out": lambda: drops_out(Dropout(0.5)),
     "schedules": lambda: "step" in schedules(Optimizer({"step": abs})),
+    "settings_of": lambda: not settings_of(Optimizer()),
+}
+_FOR_THE_DISK = {
+    "tracing": _sees_transforms,
+    "writable": _shares_memory,
+    "walked_tuple": _walks_tuples,
 }
 
 
-_OFFLOAD_PROBES = {"writable": _shares_memory}
+def check_mlx() -> None:
+    """Before a model is wrapped, or a step of it is planned."""
+    _check(_FOR_TRAINING)
 
 
-def _passes(probe: Callable[[], bool]) -> bool:
-    try:
-        return probe()
-    except (AttributeError, LookupError, TypeError, ValueError):
-        return False
+def check_mlx_for_the_disk() -> None:
+    """Before weights are read from files straight into arrays."""
+    _check(_FOR_THE_DISK)
 
 
-def check_mlx(offload: bool = False) -> None:
-    probes = _PROBES | _OFFLOAD_PROBES if offload else _PROBES
+@functools.cache
+def check_mlx_waits() -> None:
+    """Before a GPU is given transfers. Once it has passed, it is not run again."""
+    # MLX counts the tasks of all threads together, so another thread's work can spoil one try.
+    _check({"awaited": lambda: any(_host_waits() for _ in range(_TRIES))})
+
+
+def _check(probes: Mapping[str, Callable[[], bool]]) -> None:
     for name, probe in probes.items():
-        if not _passes(probe):
-            raise RuntimeError(
-                f"This MLX release has changed what sharded_optim.compat's `{name}` relies on. "
-                "Upgrade sharded-optim, or install an earlier MLX."
+        try:
+            passes = probe()
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            passes = False
+        if not passes:
+            raise MlxChanged(
+                f"This MLX release has changed what sharded_optim.compat's `{name}` relies on"
             )

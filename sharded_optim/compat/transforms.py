@@ -4,7 +4,7 @@ import contextlib
 import dis
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -100,6 +100,21 @@ def listening_tuple(listener: Callable[[mx.array], Any]) -> type[tuple[mx.array,
             return self
 
     return Listening
+
+
+def walked_tuple(listener: Callable[[], None]) -> tuple[()]:
+    """An empty tuple that reports when state which holds it is walked, outside any transform.
+
+    `mx.eval` walks what it is given before it evaluates any of it.
+    """
+
+    class Walked(tuple[()]):
+        def __iter__(self) -> Iterator[Any]:
+            if not tracing():
+                listener()
+            return iter(())
+
+    return Walked()
 
 
 def with_vjp(inputs: Arrays, outputs: Arrays, vjp: Callable[[Arrays, Arrays], Arrays]) -> Arrays:

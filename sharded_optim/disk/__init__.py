@@ -1,9 +1,10 @@
 """Offloading: all that knows that weights or state may lie on a disk.
 
-`Disk` is the `Storage`. It has a `scratch` folder, whose `speed` can be measured.
+The `locator` finds a weight's place in open `files`, which notice if they change. The `reader`
+reads it from there, whole or by rows. Generating needs no more than these.
 
-- Frozen weights get the `source` `InFiles`. `frozen` finds them in the model's `files`, and a
-  compiled step takes them through `reads` and `rows`.
-- Training state gets the backing `Spill`.
-- Inference needs no storage. It finds the `places` of weights, and reads them `direct`.
+For training, `Disk` is the `Storage`. It has a `scratch` folder, whose `speed` can be measured.
+`frozen` weights get the `source` `InFiles`, and training state gets the backing `Spill`.
+
+`system` has what must be said to macOS or Linux about all these files.
 """

@@ -5,21 +5,19 @@ import os
 
 import mlx.core as mx
 
-from ..compat.capture import supplies_compile_alone
 from ..compat.compiling import CompileOff
+from ..compat.transforms import walked_tuple
 from ..distributed.cluster import Cluster
-from ..errors import warn
 from ..plan.buckets import Bucket, Plan
 from ..plan.memory import disk_use
 from ..state.backing import Backing
+from ..state.shards import Shards
 from ..state.sources import Source
 from ..state.storage import Storage
-from ..state.store import Store
 from ..state.sync import StepSync
 from .frozen import Frozen
-from .reads import reads_of
 from .scratch import Scratch
-from .source import InFiles
+from .source import InFiles, refuse_compiling
 from .spill import Spill
 
 # For the files of the rounds that are being written while those they replace are still read.
@@ -47,33 +45,25 @@ class Disk(Storage):
         state = disk_use(plan, accumulation=2, rank=cluster.rank).space
         self._scratch.require(self.frozen.to_copy(weights) + int(_SPARE * state))
 
-    def origin(self, bucket: Bucket, store: Store) -> Source:
+    def origin(self, bucket: Bucket, shards: Shards) -> Source:
         if bucket.weights_on_disk:
-            return InFiles(bucket, store, self.frozen)
-        return super().origin(bucket, store)
+            return InFiles(bucket, shards, self.frozen)
+        return super().origin(bucket, shards)
 
     def backing(self, bucket: Bucket) -> Backing:
         return self.spill if bucket.state_on_disk else super().backing(bucket)
 
     def open(self, sync: StepSync) -> None:
-        reads_of(sync)  # Even with no frozen weight, it notices a trainer's evaluation of a step.
         self._cluster.hooks.add(self)
-        if self._writes_state:
-            self._compile_off = CompileOff()
-        elif not supplies_compile_alone():
-            self._compile_off = CompileOff()
-            warn(
-                "With this MLX release a compiled step cannot read weights from the disk, so "
-                "mx.compile is off until unshard(). The results are the same, and steps are slower."
-            )
+        self._compile_off = CompileOff()
+
+    def serve(self, sync: StepSync) -> None:
+        # A trainer evaluates the state after each step. We evaluate that step first, so that
+        # gradients go to disk as they are made, and a failed read gets its own message.
+        sync.inputs["disk"] = walked_tuple(sync.cluster.drain)
 
     def check_step(self, compiling: bool) -> None:
-        if compiling and self._compile_off:
-            why = "offload='all' writes files" if self._writes_state else "Offloading reads files"
-            raise RuntimeError(
-                f"{why} during a step, so it turns mx.compile off. Do not call "
-                "mx.enable_compile() until unshard()."
-            )
+        refuse_compiling(compiling)
 
     def finish_writes(self) -> None:
         self.spill.finish()

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import itertools
 import os
-import resource
 import shutil
 import tempfile
 import weakref
@@ -13,12 +12,11 @@ from pathlib import Path
 
 from ..errors import RankWarning, warn
 from ..plan.memory import size_text
+from .system import allow_open_files, exclude_from_backups
 
 _PREFIX = "sharded-optim-scratch-"
 # Without a lock, no other run can tell that this one is alive. So none looks for this name.
 _UNLOCKED_PREFIX = "sharded-optim-unlocked-"
-# macOS refuses a limit above what its kernel allows, and its hard limit does not say what that is.
-_OPEN_FILES = (2**16, 10240)
 
 
 @contextlib.contextmanager
@@ -30,17 +28,6 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def _allow_open_files() -> None:
-    """Each lazy read holds its file open, and a pass has a few for every piece."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in _OPEN_FILES:
-        with contextlib.suppress(ValueError, OSError):
-            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            if 0 <= soft < allowed:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-            return
 
 
 class Scratch:
@@ -55,7 +42,7 @@ class Scratch:
         self._numbers = itertools.count()
         # The first failure to read or write here. What was stored is incomplete from then on.
         self.fault: OSError | None = None
-        _allow_open_files()
+        allow_open_files()
         held = contextlib.ExitStack()
         self.remove = weakref.finalize(self, held.close)
         with self.guarded():
@@ -78,6 +65,7 @@ class Scratch:
                 )
             self.path = new.rename(self._parent / f"{prefix}{new.name[1:]}")
             held.callback(shutil.rmtree, self.path, ignore_errors=True)
+            exclude_from_backups(self.path)
         if self.fault:
             raise self.fault
 

@@ -3,16 +3,24 @@
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from ..compat.loads import on_this_stream, once_read
 from ..layout.pieces import Tensor
 from ..plan.buckets import Bucket
+from ..state.shards import Shards
 from ..state.sources import Source, Wholes
-from ..state.store import Store
-from ..state.sync import STEP, StepSync
+from ..state.sync import StepSync
 from .frozen import Frozen
-from .reads import reads_of
-from .rows import read_now
+
+
+def refuse_compiling(compiling: bool) -> None:
+    """A compiled step cannot write a file, and would keep for good whatever it had read."""
+    if compiling:
+        raise RuntimeError(
+            "Offloading uses files during a step, so it turns mx.compile off. Do not call "
+            "mx.enable_compile() until unshard()."
+        )
 
 
 class InFiles(Source):
@@ -21,8 +29,8 @@ class InFiles(Source):
     moves = True
     has_rows = True
 
-    def __init__(self, bucket: Bucket, store: Store, frozen: Frozen) -> None:
-        super().__init__(bucket, store)
+    def __init__(self, bucket: Bucket, shards: Shards, frozen: Frozen) -> None:
+        super().__init__(bucket, shards)
         self._frozen = frozen
 
     def take_in(self) -> list[mx.array]:
@@ -30,7 +38,8 @@ class InFiles(Source):
         return []
 
     def start(self, sync: StepSync) -> list[mx.array]:
-        return self.store.comm.start_local(reads_of(sync).take(self.bucket, sync.compiling))
+        refuse_compiling(sync.compiling)
+        return self.shards.comm.start_local(self._frozen.read(self.bucket.params))
 
     def finish(self, arrived: Sequence[mx.array]) -> Wholes:
         dtype = self.bucket.compute_dtype
@@ -38,14 +47,12 @@ class InFiles(Source):
         return dict(zip(self.bucket.params, weights))
 
     def rows(self, tables: Sequence[Tensor], indices: mx.array, sync: StepSync) -> list[mx.array]:
-        if sync.compiling:
-            rows = reads_of(sync).rows.read_later(self._frozen, tables, indices)
-            sync.announce(STEP)
-            return rows
-        return read_now(self._frozen, tables, indices)
+        refuse_compiling(sync.compiling)
+        wanted = np.array(indices).astype(np.int64)
+        return [self._frozen.rows(table, wanted) for table in tables]
 
     def fetch(self, params: Sequence[Tensor]) -> Wholes:
-        with self.store.cluster.together("reading a frozen weight"):
+        with self.shards.cluster.together("reading a frozen weight"):
             wholes = self._frozen.read(params)
             mx.eval(wholes)
             if fault := self._frozen.fault():
@@ -56,10 +63,4 @@ class InFiles(Source):
         """Lazily, as the model may not fit."""
         params = self.bucket.params
         reads = self._frozen.read(params)
-        return {p: once_read(read, self.store.comm.stream) for p, read in zip(params, reads)}
-
-    def serve(self, sync: StepSync) -> None:
-        reads_of(sync).include(self.bucket, self._frozen)
-
-    def stop_serving(self, sync: StepSync) -> None:
-        reads_of(sync).exclude(self.bucket)
+        return {p: once_read(read, self.shards.comm.stream) for p, read in zip(params, reads)}

@@ -1,12 +1,11 @@
 """How fast the disk under a folder is, with the system's cache kept out of it."""
 
-import fcntl
 import os
-import sys
 import time
 from typing import NamedTuple
 
 from .scratch import Scratch
+from .system import drop_from_cache, pass_cache_by
 
 _BLOCK_BYTES = 2**23
 _BLOCKS = 32
@@ -26,13 +25,11 @@ def measure_disk(
     block = bytearray(os.urandom(_BLOCK_BYTES))
     began = time.perf_counter()
     with scratch.guarded(), open(scratch.new_file(".test"), "w+b", buffering=0) as file:
-        if sys.platform == "darwin":
-            fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
+        pass_cache_by(file.fileno())
         for _ in range(blocks):
             file.write(block)
         os.fsync(file.fileno())
-        if sys.platform == "linux":
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_from_cache(file.fileno())
         written = time.perf_counter()
         file.seek(0)
         while file.readinto(block):

@@ -23,6 +23,7 @@ from ..compat.transforms import Arrays
 from ..distributed.cluster import Cluster
 from ..state.backing import Backing
 from .scratch import Scratch
+from .system import pass_cache_by
 
 
 def unreadable(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
@@ -30,7 +31,7 @@ def unreadable(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
     return mx.full(shape, math.nan if mx.issubdtype(dtype, mx.floating) else 0, dtype)
 
 
-def discard(path: Path) -> None:
+def _discard(path: Path) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
 
@@ -100,7 +101,9 @@ class Spill(Backing):
             return stored.array
         with self._scratch.guarded():
             if not self._cluster.fault():
-                raw = mx.load(str(stored.path), stream=self._stream)
+                with open(stored.path, "rb") as file:
+                    pass_cache_by(file.fileno())
+                    raw = mx.load(f"/dev/fd/{file.fileno()}", "npy", stream=self._stream)
                 assert isinstance(raw, mx.array)
                 with mx.stream(self._stream):
                     return raw.view(stored.dtype).reshape(stored.shape)
@@ -115,7 +118,7 @@ class Spill(Backing):
         for stored in self._running:
             if stored.array is not None and not self._cluster.fault():
                 stored.path = self._scratch.new_file(".npy")
-                weakref.finalize(stored, discard, stored.path)
+                weakref.finalize(stored, _discard, stored.path)
                 files[stored.path] = raw_bytes(stored.array)
         with ThreadPoolExecutor(1, "spill") as writer:
             written = writer.submit(self._write, files)
@@ -128,6 +131,7 @@ class Spill(Backing):
         with self._scratch.guarded():
             for path, raw in files.items():
                 with open(path, "wb") as file:
+                    pass_cache_by(file.fileno())
                     # `np.save` would hide the cause of a failed write.
                     header = np.lib.format.header_data_from_array_1_0(raw)
                     np.lib.format.write_array_header_1_0(file, header)

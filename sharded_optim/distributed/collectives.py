@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..compat.graph import nearest_behind
+from ..compat.history import ALL_SUM
 from ..compat.scheduling import awaited, depends
 from ..compat.transforms import Arrays
 from ..layout.partition import Partition
@@ -73,14 +74,13 @@ class Collectives:
         """`chain.follow`, with the host waiting for any `all_sum` of the trainer's on the way.
 
         The trainer has already built the sums and what divides them. So all that we can do is to
-        have a wait for the sums queued before the rest.
+        have a wait for the sums queued before the rest. If they cannot be found, start-up has made
+        sure that they are short.
         """
         sums: list[mx.array] = []
-        if self.size > 1 and self.overlaps:
+        if self.size > 1 and self.overlaps and self.transport.shows_sums():
             # Backward hands out its gradients through `mx.depends`, so the search ends there.
-            sums = nearest_behind(
-                gradients, lambda name, _: name == "Sum AllReduce", before="Depends"
-            )
+            sums = nearest_behind(gradients, lambda name, _: name == ALL_SUM, before="Depends")
         if not sums:
             self.chain.follow(gradients)
             return

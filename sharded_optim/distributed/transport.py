@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from ..compat.graph import can_read_graphs
 from ..compat.history import is_summed
 from ..errors import ClusterError
 from .backends import Backend, Group, backend_of, join_world, launched_ranks
@@ -44,6 +45,10 @@ class Transport(abc.ABC):
         """Whether `array` is known to be an average over the ranks."""
         return is_summed(array)
 
+    def shows_sums(self) -> bool:
+        """Whether an `all_sum` can be found in a graph, so that the host can wait for it."""
+        return can_read_graphs()
+
     def check_values(self, check: Callable[[], None]) -> None:
         """Run a check whose verdict rests on the values that other ranks sent."""
         check()
@@ -71,6 +76,10 @@ class MlxTransport(Transport):
     def collective(self, name: str, x: mx.array) -> mx.array:
         result: mx.array = getattr(mx.distributed, name)(x, group=self._group, stream=self.stream)
         return result
+
+    def shows_sums(self) -> bool:
+        # This sum is never evaluated, and so never sent.
+        return super().shows_sums() and is_summed(self.collective("all_sum", mx.zeros(1)))
 
     def send(self, x: mx.array, dst: int) -> mx.array:
         return mx.distributed.send(x, dst, group=self._group, stream=self.stream)

@@ -1,14 +1,19 @@
 """What a plan costs each rank, in memory, in traffic and on its disk."""
 
 import os
+import re
+import subprocess
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 import mlx.core as mx
+import psutil
 from mlx.nn import Embedding, QuantizedEmbedding
 
 from ..layout.partition import Partition
 from .buckets import MASTER, Bucket, Plan, Residence
+from .options import Options
 
 # Units alive at once: one in use, the next on its way, and one unit's whole gradient.
 _UNITS_IN_FLIGHT = 3
@@ -263,6 +268,32 @@ def machine_memory() -> int:
     info = mx.device_info()
     limit = info.get("max_recommended_working_set_size") or info.get("total_memory")
     return int(limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+def budget_of(options: Options) -> int | None:
+    """In bytes. One that sets no limit, such as `math.inf`, is all that this machine has."""
+    budget = options["memory_budget"]
+    if budget is None:
+        return None
+    return int(budget) if float(budget) < sys.maxsize else machine_memory()
+
+
+def unused_memory() -> int:
+    """What can be taken from the system without taking it from another program."""
+    if sys.platform == "darwin":
+        return _unused_on_macos()
+    return int(psutil.virtual_memory().available)
+
+
+def _unused_on_macos() -> int:
+    """psutil would count other programs' inactive pages, which are freed only by compressing them.
+
+    Speculative pages need no line: XNU counts them as file-backed, and `vm_stat` not as free.
+    """
+    report = subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True, check=True).stdout
+    (page_bytes,) = re.findall(r"page size of (\d+) bytes", report)
+    pages = re.findall(r"(?m)^(?:Pages free|Pages purgeable|File-backed pages): +(\d+)", report)
+    return int(page_bytes) * sum(map(int, pages))
 
 
 def keep_units(plan: Plan, spares: Sequence[float]) -> list[int]:

@@ -108,7 +108,7 @@ class Sharding:
             raise RuntimeError(f"{what} cannot run inside mx.compile or mx.grad. Call it outside.")
         if self.sync.compiling:
             self.status.integrity.note("the first call of a compiled function", Harm.VALUES)
-        elif self.parts.witness.model_is_behind():
+        elif self.parts.partial_update.model_is_behind():
             self.status.integrity.note("the return from a compiled step", Harm.STATE)
         if objection := self.status.integrity.objection(what, bearable):
             self.cluster.meet(what, error=objection)  # It raises, on the other ranks too.

@@ -42,7 +42,7 @@ def update(sharding: Sharding, gradients: Any, parameters: Any = None) -> None:
         parts.update.discard()
         return
     sync.attention.read(list(accepted.values()))
-    with parts.witness.updating(sync.compiling):
+    with parts.partial_update.updating(sync.compiling):
         for param, weight in weights.items():
             param.write(weight)
         parts.update(accepted)

@@ -13,11 +13,11 @@ from ..layout.structure import Structure, changes_since
 from ..plan.buckets import Plan
 from ..plan.options import Options
 from ..state.loading import absorb, restore
+from ..state.partial_update import PartialUpdateDetector
 from ..state.placeholders import NormCode, placeholder_shape
 from ..state.storage import Storage
 from ..state.store import Store
 from ..state.sync import StepListener, StepSync
-from ..state.witness import Witness
 from ..update.gradients import Update
 from ..update.moments import Moments
 from ..update.plain_state import PlainState
@@ -41,7 +41,7 @@ class Parts(StepListener):
         state: dict[str, Any],
     ) -> None:
         """`state` is the optimizer's, which the model gets to hold too."""
-        self.plan, self._model, self._sync = plan, model, sync
+        self.plan, self._model = plan, model
         cluster = sync.cluster
         self.store = store = Store(plan, cluster, storage)
         store.serve(sync)
@@ -51,7 +51,7 @@ class Parts(StepListener):
         self.plain_states = [PlainState(inner, store, sync) for inner in self.moments.sharded]
         self.update = Update(store, self.moments, code, sync, options["max_grad_norm"])
         self.checkpoints = Checkpoints(store, self.moments, sync.status)
-        sync.listeners["witness"] = self.witness = Witness(plan)
+        sync.listeners["partial update"] = self.partial_update = PartialUpdateDetector(plan)
         self._structure = Structure(model, [])
         self.proxies: Proxies | None = None
         if plan.stage > 1:
@@ -67,7 +67,7 @@ class Parts(StepListener):
             "moments": self.store.state(moments=True),
             "store": self.store.state(moments=False),
             "norms": self._code.state,
-            "witness": self.witness.state,
+            "partial update": self.partial_update.state,
         }
 
     def check_model(self) -> None:
@@ -104,5 +104,3 @@ class Parts(StepListener):
     def retire(self) -> None:
         if self.proxies:
             guests.unregister(self.proxies.engine)
-        for source in self.store.sources.values():
-            source.stop_serving(self._sync)

@@ -12,6 +12,7 @@ from mlx.optimizers import Optimizer
 from mlx.utils import tree_map
 
 from ..compat.graph import Graph
+from ..compat.probes import check_mlx
 from ..compat.transforms import Arrays
 from ..distributed.backends import Group
 from ..layout.partition import Partition
@@ -56,6 +57,7 @@ class Estimate:
     def __init__(
         self, model: Module, optimizer: Optimizer, ranks: int, options: Options, passes: int
     ) -> None:
+        check_mlx()
         self._model, self._optimizer, self._passes = model, optimizer, passes
         stage, params = int(options["stage"]), survey(model, options["units"])
         self._sharded, self._disk = stage > 0, PaperDisk()
@@ -100,7 +102,7 @@ class Estimate:
             pieces, views = _as_updated(blocks.plan) if self._sharded else ([], set())
             given = [*pieces, *(a for a in _arrays([state, batch, carried]) if id(a) not in views)]
             self._disk.rounds.clear()
-            if folded > 1 or self.spills:
+            if folded > 1 or plan.offloads:
                 loss, *results = self._uncompiled(step, batch, carried)
             else:
                 loss, *results = step(batch, carried, True)[:-1]

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..disk.disk import Disk
 from ..disk.frozen import Frozen
-from ..disk.reads import reads_of
 from ..disk.spill import Spill, Stored
 from ..distributed.cluster import Cluster
 from ..layout.pieces import Tensor
@@ -38,13 +37,8 @@ class _Frozen(Frozen):
     def read(self, weights: Sequence[Tensor]) -> list[mx.array]:
         return [_as_read(weight.shape, weight.dtype) for weight in weights]
 
-    def row_buffer(self, rows: int, width: int) -> mx.array:
-        return mx.full((rows, width), self._origin[:1], mx.uint8)
-
-    def rows(self, table: Tensor, indices: np.ndarray, width: int) -> mx.array:
-        return self.row_buffer(indices.size, width)
-
-    def fill(self, buffer: mx.array, table: Tensor, indices: np.ndarray) -> None: ...
+    def rows(self, table: Tensor, indices: np.ndarray) -> mx.array:
+        return mx.full((indices.size, *table.shape[1:]), self._origin[0], table.dtype)
 
 
 class _Spill(Spill):
@@ -85,8 +79,7 @@ class PaperDisk(Disk):
 
     def fault(self) -> None: ...
 
-    def open(self, sync: StepSync) -> None:
-        reads_of(sync)
+    def open(self, sync: StepSync) -> None: ...
 
     def check_step(self, compiling: bool) -> None: ...
 

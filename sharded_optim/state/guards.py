@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.arrays import as_subclass
+from ..compat.handles import as_subclass
 
 _IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "imod", "imatmul")
 _BINARY = ("add", "sub", "mul", "truediv", "pow")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ..compat.arrays import raw_bytes
-from ..compat.loads import finish_loads
+from ..compat.loads import finish_loads, loads_are_hidden
 from ..errors import warn
 from ..plan.buckets import MASTER, Bucket
 from .placeholders import new_placeholder
@@ -51,11 +51,21 @@ def restore(store: Store, for_good: bool) -> None:
     store.whole = True
 
 
+def _read(store: Store, bucket: Bucket) -> None:
+    """Evaluate its weights, with the host and not a GPU waiting for any that are lazily loaded."""
+    if loads_are_hidden():
+        # Frozen ones go first, because DoRA's norms are computed from them on the GPU.
+        for other in sorted(store.plan.units[bucket.unit], key=lambda other: bool(other.rule)):
+            for weight in other.weights().values():
+                mx.eval(weight)
+    finish_loads(list(bucket.weights().values()))
+    mx.eval(list(bucket.weights().values()))
+
+
 def _adopt_rank_zero(store: Store, bucket: Bucket) -> list[str]:
     """Give all ranks rank 0's values of the bucket. Returns the names of those that differed."""
     with store.cluster.together("loading the weights"):
-        finish_loads(list(bucket.weights().values()))
-        mx.eval(list(bucket.weights().values()))
+        _read(store, bucket)
         for param in bucket.params:
             param.write(param.read().astype(param.dtype))
         sums = [zlib.crc32(raw_bytes(param.read()).data) for param in bucket.params]

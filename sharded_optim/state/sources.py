@@ -3,16 +3,13 @@
 import abc
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
 from ..layout.pieces import Tensor
 from ..plan.buckets import MASTER, Bucket
+from .shards import Shards
 from .sync import StepSync
-
-if TYPE_CHECKING:
-    from .store import Store
 
 Wholes = dict[Tensor, mx.array]
 
@@ -30,8 +27,8 @@ class Source(abc.ABC):
     # Whether `rows` can give a few rows of a table for less than the whole.
     has_rows = False
 
-    def __init__(self, bucket: Bucket, store: "Store") -> None:
-        self.bucket, self.store = bucket, store
+    def __init__(self, bucket: Bucket, shards: Shards) -> None:
+        self.bucket, self.shards = bucket, shards
 
     def take_in(self) -> list[mx.array]:
         """Take what it needs of the model's real weights. Returns arrays to evaluate."""
@@ -65,21 +62,15 @@ class Source(abc.ABC):
         """The whole weights that it holds between uses. It is always the same list."""
         return []
 
-    def serve(self, sync: StepSync) -> None:  # noqa: B027
-        """It will be used in the steps of `sync`, and may add inputs to their compiled calls."""
-
-    def stop_serving(self, sync: StepSync) -> None:  # noqa: B027
-        """Undo `serve`."""
-
     def _gather_new(self, masters: Sequence[mx.array]) -> Wholes:
-        store, bucket = self.store, self.bucket
-        if store.holds(bucket, MASTER):
-            masters = store.weights(bucket)
+        shards, bucket = self.shards, self.bucket
+        if shards.holds(bucket, MASTER):
+            masters = shards.weights(bucket)
         flats = [
-            store.comm.start_gather(shard.astype(bucket.compute_dtype), bucket.label)
+            shards.comm.start_gather(shard.astype(bucket.compute_dtype), bucket.label)
             for shard in masters
         ]
-        with mx.stream(store.comm.stream):  # Compute has no use for them until the next step.
+        with mx.stream(shards.comm.stream):  # Compute has no use for them until the next step.
             return bucket.layout.unpack(flats)
 
 
@@ -105,20 +96,20 @@ class InShards(Source):
     uses_link = True
 
     def start(self, sync: StepSync) -> list[mx.array]:
-        comm, bucket = self.store.comm, self.bucket
-        shards = self.store.weights(bucket, after=comm.turn)
-        return [comm.start_gather(shard, bucket.label) for shard in shards]
+        comm, bucket = self.shards.comm, self.bucket
+        masters = self.shards.weights(bucket, after=comm.turn)
+        return [comm.start_gather(shard, bucket.label) for shard in masters]
 
     def finish(self, arrived: Sequence[mx.array]) -> Wholes:
         return self.bucket.layout.unpack(arrived)
 
     def fetch(self, params: Sequence[Tensor]) -> Wholes:
-        store, bucket = self.store, self.bucket
+        shards, bucket = self.shards, self.bucket
         flats = []
-        for shard in store.shards(bucket, MASTER):
-            store.cluster.meet("gathering the weights")
-            flats.append(store.comm.gather(shard, bucket.label, bucket.dtype))
-            store.comm.chain.evaluate(flats[-1])
+        for shard in shards.shards(bucket, MASTER):
+            shards.cluster.meet("gathering the weights")
+            flats.append(shards.comm.gather(shard, bucket.label, bucket.dtype))
+            shards.comm.chain.evaluate(flats[-1])
         # Copies, so that one weight that outlives the rest does not hold its whole piece.
         wholes = {t: mx.contiguous(whole) for t, whole in bucket.layout.unpack(flats).items()}
         mx.eval(list(wholes.values()))
@@ -131,8 +122,8 @@ class Kept(Source):
     `origin` has the exact values. There is none where what is kept is exact and never changes.
     """
 
-    def __init__(self, bucket: Bucket, store: "Store", origin: Source | None) -> None:
-        super().__init__(bucket, store)
+    def __init__(self, bucket: Bucket, shards: Shards, origin: Source | None) -> None:
+        super().__init__(bucket, shards)
         self._origin = origin
         # Not as pieces, or each use would join a large tensor again.
         self._wholes: list[mx.array] = []

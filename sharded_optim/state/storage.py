@@ -1,15 +1,11 @@
 """Which source and which backing each bucket gets."""
 
-from typing import TYPE_CHECKING
-
 from ..distributed.cluster import MeetingHook
 from ..plan.buckets import Bucket
 from .backing import Backing
+from .shards import Shards
 from .sources import InModel, InShards, Kept, Source
 from .sync import StepSync
-
-if TYPE_CHECKING:
-    from .store import Store
 
 
 class Storage(MeetingHook):
@@ -22,22 +18,25 @@ class Storage(MeetingHook):
     # Whether the ranks' meetings must cover all of backward, so that the hook sees its errors.
     watches_steps = False
 
-    def source(self, bucket: Bucket, store: "Store") -> Source:
+    def source(self, bucket: Bucket, shards: Shards) -> Source:
         if not bucket.proxied:
-            return InModel(bucket, store)
+            return InModel(bucket, shards)
         if bucket.kept_as_is:
-            return Kept(bucket, store, origin=None)
-        origin = self.origin(bucket, store)
-        return Kept(bucket, store, origin) if bucket.kept else origin
+            return Kept(bucket, shards, origin=None)
+        origin = self.origin(bucket, shards)
+        return Kept(bucket, shards, origin) if bucket.kept else origin
 
-    def origin(self, bucket: Bucket, store: "Store") -> Source:
+    def origin(self, bucket: Bucket, shards: Shards) -> Source:
         """The source that holds a proxied bucket's exact weights."""
-        return InShards(bucket, store)
+        return InShards(bucket, shards)
 
     def backing(self, bucket: Bucket) -> Backing:
         return Backing()
 
     def open(self, sync: StepSync) -> None: ...
+
+    def serve(self, sync: StepSync) -> None:
+        """Its weights will be used in the steps of `sync`: its own model's, or another's."""
 
     def check_step(self, compiling: bool) -> None:
         """Raise if a step cannot be taken in this way."""

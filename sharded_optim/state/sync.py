@@ -69,7 +69,7 @@ class StepSync:
         self._refused = 0
         self._last_status: dict[str, Any] | None = None
 
-        # Further state that listeners want captured.
+        # Further state that a storage wants among the optimizer's.
         self.inputs: dict[str, Any] = {}
         self._link = [self.chain.tail]
         self._tuple = listening_tuple(self._rebuilt)

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import math
+import os
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +18,9 @@ from mlx_lm.tuner.trainer import default_loss
 from sharded_optim import ShardedOptimizer
 from sharded_optim.compat.transforms import compile_is_on
 from sharded_optim.disk import frozen
+from sharded_optim.disk.files import WeightsFile
 from sharded_optim.distributed.collectives import Collectives
+from sharded_optim.plan.memory import machine_memory
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import cluster, models
 from tests.support.marks import slow
@@ -64,8 +68,11 @@ def load(folder, kind="lora", lazy=True):
     return models.tuned(model, kind)
 
 
-def scratch_bytes(folder):
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+def copies_in(folder):
+    """The sizes of the files there that are open. They have no names."""
+    gc.collect()
+    files = (one for one in gc.get_objects() if type(one) is WeightsFile)
+    return [os.fstat(f.for_scans).st_size for f in files if Path(f.path).is_relative_to(folder)]
 
 
 def compare_cases(saved, own_stream):
@@ -163,7 +170,7 @@ def test_only_weights_that_are_in_no_open_file_are_copied(lazy, saved, tmp_path)
         changed = one.layers[1].mlp.up_proj.linear
         changed.weight = mx.concatenate([changed.weight[:-1], changed.weight[-1:] + 1])
     ShardedOptimizer(optim.SGD(0.1), model, offload="frozen", offload_dir=tmp_path / "scratch")
-    copied = scratch_bytes(tmp_path / "scratch") / (48 * 64 * 4 if lazy else len(before))
+    copied = sum(copies_in(tmp_path / "scratch")) / (48 * 64 * 4 if lazy else len(before))
     assert 0.95 < copied < 1.05
     assert default_loss(model, *BATCH)[0].item() == default_loss(want, *BATCH)[0].item()
     assert source.read_bytes() == before
@@ -213,9 +220,9 @@ def test_an_embedding_reads_only_its_rows_even_if_steps_are_not_evaluated(
         for n in (6, 6, 5, 9, 6)
     ]
     want = compiled_steps(load(saved / shape), optim.SGD(0.5), batches)
-    asked, real = [], frozen.Frozen._read_rows
+    asked, real = [], frozen.Frozen.rows
     monkeypatch.setattr(
-        frozen.Frozen, "_read_rows", lambda *args: asked.append(args[2].size) or real(*args)
+        frozen.Frozen, "rows", lambda *args: asked.append(args[2].size) or real(*args)
     )
     model = load(saved / shape)
     optimizer = ShardedOptimizer(optim.SGD(0.5), model, offload="frozen", offload_dir=tmp_path)
@@ -274,6 +281,28 @@ def test_weights_changed_inside_gathered_are_read_from_then_on(saved, tmp_path):
     np.testing.assert_allclose(*(default_loss(m, *BATCH)[0] for m in (model, want)), rtol=1e-5)
 
 
+@pytest.mark.parametrize("offload", ["frozen", "all"])
+def test_compile_is_off_until_unshard(offload, tmp_path):
+    model = models.tuned(models.llama(layers=1), "lora")
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, offload=offload, offload_dir=tmp_path)
+    assert not compile_is_on()
+    optimizer.unshard()
+    assert compile_is_on()
+
+
+def test_a_step_that_is_compiled_all_the_same_is_refused(saved, tmp_path):
+    model = load(saved / "dense")
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, offload="frozen", offload_dir=tmp_path)
+    mx.enable_compile()
+    with pytest.raises(RuntimeError, match=r"Do not call mx\.enable_compile"):
+        compiled_steps(model, optimizer, [BATCH])
+
+
+def test_a_budget_of_infinity_is_the_whole_machine():
+    optimizer = ShardedOptimizer(optim.SGD(0.1), models.Net(), memory_budget=math.inf)
+    assert optimizer._sharding.plan.budgets == [machine_memory()]
+
+
 def test_stage_1_is_refused():
     with pytest.raises(ValueError, match="offload needs stage 2 or 3"):
         ShardedOptimizer(optim.SGD(0.1), models.Net(), stage=1, offload="all")
@@ -285,5 +314,5 @@ def test_a_frozen_weight_that_is_changed_again_and_again_takes_its_space_once(tm
     for _ in range(3):
         with optimizer.gathered():
             model.model.embed_tokens.weight += 1
-        counts.append(len(list(tmp_path.glob("*/*"))))
+        counts.append(len(copies_in(tmp_path)))
     assert counts[0] == counts[-1] > 0

@@ -25,9 +25,9 @@ def test_graph_has_shapes_names_and_siblings_and_evaluates_nothing():
 
 
 def test_an_unknown_layout_is_refused(monkeypatch):
-    monkeypatch.setattr(graph, "_address", lambda _: 8)
+    monkeypatch.setenv("SHARDED_OPTIM_READ_GRAPHS", "0")
     with pytest.raises(ValueError, match="cannot read the graphs of this MLX release"):
-        graph._offsets.__wrapped__()
+        graph.Graph([mx.ones(1)], [])
 
 
 # From a 4 MB input that stays alive: the function, and the megabytes that it allocates.

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
-import psutil
 
 from sharded_lm.generating.choice import Cost, choose, least_room
 from sharded_lm.generating.loading import Layer
 from sharded_lm.generating.needs import Needs
 from sharded_lm.inputs.errors import InputError
-from sharded_optim.integration import machine_memory, size_text
+from sharded_optim.integration import can_read_graphs, machine_memory, size_text, unused_memory
 
 # With no budget, this much of what is free is taken.
 _SHARE_OF_FREE = 0.9
 # Of the memory beyond the least, this much may go on speed in place of weights.
 _SHARE_FOR_SPEED = 0.05
+# Where MLX's graphs cannot be read, nothing tells what computing takes. This much is left for it.
+_SHARE_FOR_ACTIVATIONS = 1 / 3
+# A weight, and the tensor of twice its size from which it may be cut.
+_COPIES_TO_DERIVE = 3
 _CPU_CACHE_BYTES = 2**25
 # Loading and tracing leave memory in use that MLX does not count: about half a megabyte a block.
 _HOST_BYTES = 2**26
@@ -52,12 +55,20 @@ def share_out(
     read = {layer: nbytes for own in needs for layer, nbytes in own.read.items()}
     costs = [Cost(layer.nbytes, held.get(layer, 0), read.get(layer, 0)) for layer in layers]
 
+    working = sum(own.paced for own in needs)
     # Weights are derived before the first token, in the memory that generating will then take.
-    to_derive = max((layer.bytes_to_derive() for layer in layers), default=0)
-    working = max(to_derive, sum(own.paced for own in needs))
+    if can_read_graphs():
+        working = max([working, *(layer.bytes_to_derive() for layer in layers)])
+    else:
+        largest = max((nbytes for layer in layers for nbytes in layer.sizes), default=0)
+        working = max(working, _COPIES_TO_DERIVE * largest)
     least = fixed + working + least_room(costs)
     if budget < least:
         raise _too_small(asked, budget, least, sum(own.cache for own in needs), working)
+
+    if not can_read_graphs():
+        for_activations = min(budget - least, int(budget * _SHARE_FOR_ACTIVATIONS))
+        working, least = working + for_activations, least + for_activations
 
     for_host = min(_HOST_BYTES, int((budget - least) * _MOST_SHARE_FOR_HOST))
     room = budget - fixed - working - for_host
@@ -66,7 +77,7 @@ def share_out(
     if beyond_all_weights < 0:
         for_speed = int((budget - least) * _SHARE_FOR_SPEED)
     to_unpace = max(0, sum(own.unpaced for own in needs) - working)
-    is_paced = to_unpace > for_speed
+    is_paced = to_unpace > for_speed or not can_read_graphs()
     spent = 0 if is_paced else to_unpace
     # A GPU's cache needs no share, since it gives way as the memory limit is reached.
     cpu_cache = 0 if on_gpu else min(_CPU_CACHE_BYTES, for_speed - spent)
@@ -77,7 +88,7 @@ def share_out(
 
 def _free_memory(on_gpu: bool) -> int:
     has_own_memory = on_gpu and not mx.metal.is_available()
-    free = machine_memory() if has_own_memory else psutil.virtual_memory().available
+    free = machine_memory() if has_own_memory else unused_memory()
     return int(min(free, machine_memory()) * _SHARE_OF_FREE)
 
 

@@ -14,7 +14,14 @@ from sharded_lm.compat.reuse import rebound, varied
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.origin import check_not_fused
 from sharded_lm.inputs.weights import load_adapters, weights_file
-from sharded_optim.integration import Copies, Loads, Place, Reader, added_bytes, finish_loads
+from sharded_optim.integration import (
+    Locator,
+    Place,
+    Reader,
+    added_bytes,
+    finish_loads,
+    using_lazy_weights,
+)
 
 
 class Layer:
@@ -51,9 +58,9 @@ class Layer:
         dict.update(self.module, arrays)
         self.is_kept = True
 
-    def copy_derived(self, copies: Copies) -> None:
+    def place_derived(self, locator: Locator) -> None:
         for key in list(self.derived):
-            self.places[key] = copies.add(self._make(key))
+            (self.places[key],) = locator.place([self._make(key)])
 
     def bytes_to_derive(self) -> int:
         """The most memory that making its derived weights takes."""
@@ -63,7 +70,8 @@ class Layer:
 
     def _make(self, key: str) -> mx.array:
         # A slice would keep all of its parent alive.
-        array = mx.contiguous(self.derived.pop(key))
+        with using_lazy_weights():
+            array = mx.contiguous(self.derived.pop(key))
         evaluate([array])
         return array
 
@@ -76,40 +84,40 @@ def evaluate(arrays: list[mx.array]) -> None:
         mx.synchronize()
 
 
-def load(name: str, **keywords: Any) -> tuple[Any, list[Layer]]:
+def load(name: str, locator: Locator, **keywords: Any) -> tuple[Any, list[Layer]]:
     """What `mlx_lm.load` returns, and the model's layers."""
-    loads = Loads()
 
     def load_file(path: str) -> Any:
         tensors: Any = mx.load(path)
-        loads.note(path, tensors)
+        locator.note(path, tensors)
         return tensors
 
     def load_tuned(model: Module, folder: str) -> Module:
         check_not_fused(folder_of(name), weights_file(folder))
-        loads.note(weights_file(folder), load_adapters(model, folder))
+        locator.note(weights_file(folder), load_adapters(model, folder))
         return model
 
     load_model = rebound(utils.load_model, mx=varied(mx, load=load_file))
     stock: Callable[..., Any] = rebound(utils.load, load_model=load_model, load_adapters=load_tuned)
     try:
-        loaded = stock(name, lazy=True, **keywords)
+        with using_lazy_weights():
+            loaded = stock(name, lazy=True, **keywords)
     except InputError:
         raise
     except Exception as error:  # A damaged config or tokenizer can raise any kind.
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"cannot load the model {name}: {cause}") from error
-    return loaded, _take_layers(loaded[0], loads)
+    return loaded, _take_layers(loaded[0], locator)
 
 
-def _take_layers(model: Module, loads: Loads) -> list[Layer]:
+def _take_layers(model: Module, locator: Locator) -> list[Layer]:
     # By identity, since a model may hold one module under two names.
     modules = {id(module): module for module in model.modules() if type(module) in METHODS}
     matrices = [
         {key: value for key, value in module.items() if getattr(value, "ndim", 0) > 1}
         for module in modules.values()
     ]
-    places = iter(loads.find([array for own in matrices for array in own.values()]))
+    places = iter(locator.find([array for own in matrices for array in own.values()]))
     layers = []
     for module, own in zip(modules.values(), matrices):
         found = {key: next(places) for key in own}

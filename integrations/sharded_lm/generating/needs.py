@@ -16,14 +16,12 @@ from sharded_lm.compat import caches
 from sharded_lm.compat.layers import Use
 from sharded_lm.generating.loading import Layer
 from sharded_lm.generating.streaming import Lender, Streamed
-from sharded_optim.integration import added_bytes
+from sharded_optim.integration import added_bytes, can_read_graphs
 
 # The package `mlx_lm` has a function of this module's name.
 stock: Any = importlib.import_module("mlx_lm.generate")
 # For activations that Python's variables keep alive, and that no layer takes or gives.
 _ACTIVATION_MARGIN = 1.5
-# That of mlx-lm's earlier releases, whose command has no flag for it.
-_PREFILL_STEP = 2048
 # Sampling sorts and sums the logits in float32.
 _SAMPLING_BYTES_PER_LOGIT = 40
 
@@ -100,7 +98,7 @@ class _Trace:
         self._before: list[mx.array] = []
 
     def run(self, prompt: int, new: int, width: int) -> Needs:
-        step = self._options.get("prefill_step_size", _PREFILL_STEP)
+        step = self._options["prefill_step_size"]
         chunks = [min(step, prompt - 1 - start) for start in range(0, prompt - 1, step)]
         prompt_peak = largest_cache = 0
         for index, tokens in enumerate(chunks):
@@ -137,6 +135,8 @@ class _Trace:
         return logits
 
     def _added(self, results: list[mx.array], paced: bool) -> int:
+        if not can_read_graphs():
+            return 0  # The budget then leaves a fixed share for activations.
         state: Any = tree_flatten(self._model.state)
         weights = [value for _, value in state if isinstance(value, mx.array)]
         return added_bytes(

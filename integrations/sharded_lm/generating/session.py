@@ -19,7 +19,14 @@ from sharded_lm.generating.loading import Layer
 from sharded_lm.generating.needs import Needs, needs_of, stock
 from sharded_lm.generating.streaming import Lender, Streamed
 from sharded_lm.inputs.errors import InputError
-from sharded_optim.integration import Copies, MemoryLimit, Reader, size_text
+from sharded_optim.integration import (
+    Locator,
+    MemoryLimit,
+    Reader,
+    can_read_graphs,
+    check_mlx_for_the_disk,
+    size_text,
+)
 
 # With `--max-tokens -1`, the KV cache gets room for so many.
 _ENDLESS_TOKENS = 4096
@@ -29,14 +36,15 @@ class Session:
     """Loads a model, and any draft model, with no values. The prompt then decides what is kept."""
 
     def __init__(self, budget: int | None, cleanup: ExitStack) -> None:
+        check_mlx_for_the_disk()
         self._budget, self._cleanup = budget, cleanup
-        self._reader = Reader()
+        self._locator, self._reader = Locator(), Reader()
         cleanup.callback(self._reader.close)
         self._lender = Lender(self._reader)
         self._models: list[Streamed] = []
 
     def load(self, name: str, **keywords: Any) -> Any:
-        loaded, layers = loading.load(name, **keywords)
+        loaded, layers = loading.load(name, self._locator, **keywords)
         self._models.append(Streamed(loaded[0], layers, self._lender, self._reader))
         return loaded
 
@@ -88,18 +96,23 @@ class Session:
         folder = tempfile.gettempdir()
         nbytes = sum(array.nbytes for layer in shares.streamed for array in layer.derived.values())
         fix = "set TMPDIR to a folder with room, or use a copy made by mlx_lm.convert"
-        if nbytes > shutil.disk_usage(folder).free:
+        if not can_read_graphs():
+            _tell(
+                "The graphs of this MLX release cannot be read. So the weights are first read "
+                "once to find their places, and up to a third of the budget is left for computing. "
+                "If a long prompt takes more, lower --prefill-step-size."
+            )
+        elif nbytes > shutil.disk_usage(folder).free:
             raise InputError(f"{folder} has no room for {size_text(nbytes)} of weights; {fix}")
-        if nbytes:
+        elif nbytes:
             _tell(
                 f"mlx-lm changes {size_text(nbytes)} of the weights as it loads them, so they are "
                 f"first written to {folder}. A copy made by mlx_lm.convert needs no such step."
             )
-        copies = Copies()
         for layer in layers:
             if layer in shares.streamed:
                 try:
-                    layer.copy_derived(copies)
+                    layer.place_derived(self._locator)
                 except OSError as error:
                     raise InputError(f"cannot write to {folder} ({error}); {fix}") from error
             elif layer.derived:

@@ -21,7 +21,7 @@ from sharded_lm.planning.flags import as_flags
 from sharded_lm.planning.machine import Machine, budgets_of, unused_of
 from sharded_lm.planning.planner import MARGIN, Choice, Planner
 from sharded_lm.planning.text import duration
-from sharded_optim.integration import Cluster, Speeds, Times, link_rate, size_text
+from sharded_optim.integration import Cluster, Speeds, Times, can_read_graphs, link_rate, size_text
 
 _PLANNING = "planning the memory"
 # A plan that no one asked for gets half of this, or of the time that the other ranks will wait.
@@ -73,6 +73,9 @@ def settle(
     if not args.train:
         room = budgets[cluster.rank] if asked else min(budgets[cluster.rank], unused[cluster.rank])
         return Settled({"memory_budget": max(1, room)}, limit=args.memory_budget, insists=asked)
+    if not all(cluster.share(_PLANNING, can_read_graphs())):
+        room = budgets[cluster.rank] if asked else min(budgets[cluster.rank], unused[cluster.rank])
+        return _without_a_plan(args, automatic and "offload" in free, room, say)
     if not automatic:
         free = []
     elif not cluster.comm.backend.send:
@@ -99,6 +102,23 @@ def settle(
     keywords = {"stage": choice.stage, "shares": choice.shares, "offload": choice.offload}
     keywords |= {"tile_tokens": choice.tile_tokens, "memory_budget": None}
     return Settled(keywords, choice.kept, choice.budgets[cluster.rank], choice=choice)
+
+
+def _without_a_plan(
+    args: SimpleNamespace, may_offload: bool, room: int, say: Callable[[str, str], None]
+) -> Settled:
+    """The optimizer itself then keeps what fits in two thirds of `room`, or refuses."""
+    say(
+        "plan",
+        "the graphs of this MLX release cannot be read, so the peak is not known ahead. A third "
+        f"of {size_text(room)} is left for activations",
+    )
+    keywords: dict[str, Any] = {"memory_budget": room}
+    if args.zero_stage == "auto":
+        keywords["stage"] = 3
+    if may_offload and args.trainable != ["*"]:
+        keywords["offload"] = "frozen"
+    return Settled(keywords, limit=room)
 
 
 def _measure(

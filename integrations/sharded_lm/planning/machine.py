@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import mlx.core as mx
 import psutil
 
-from sharded_optim.integration import machine_memory
+from sharded_optim.integration import machine_memory, unused_memory
 
 # A CPU reports all of the machine's memory. macOS gives a GPU about this much of it.
 _USABLE_BY_CPU = 0.75
@@ -31,7 +31,7 @@ class Machine:
         on_cpu = mx.default_device() == mx.cpu
         memory = machine_memory()
         shares_system_memory = on_cpu or mx.metal.is_available()
-        unused = psutil.virtual_memory().available if shares_system_memory else memory
+        unused = unused_memory() if shares_system_memory else memory
         return cls(_identity(), on_cpu, memory, unused, args.memory_budget, args.timeout)
 
 

@@ -162,7 +162,7 @@ class Planner(Traces):
         found = []
         for rank, speeds in enumerate(self.speeds(args)):
             (_, work), traced = self.trace(args, plan.stage, rank=rank)
-            compiled = traced == 1 and args.offload != "all"
+            compiled = traced == 1 and args.offload == "none"
             repeats = self.micro_batches(args) / traced
             passes = Passes(self.passes(args, plan.stage), repeats, traced, compiled)
             if rank == 0 or not plan.partition.even or args.row_shares or speeds != self._speeds[0]:

@@ -42,7 +42,13 @@ from sharded_lm.training.feed import mean_loss
 from sharded_lm.training.layout import Layout
 from sharded_lm.training.run import Run, Settings
 from sharded_optim import ClusterError
-from sharded_optim.integration import Cluster, MemoryLimit, files, wrap_as_planned
+from sharded_optim.integration import (
+    Cluster,
+    MemoryLimit,
+    files,
+    using_lazy_weights,
+    wrap_as_planned,
+)
 
 _LOADING = "loading the model"
 
@@ -144,7 +150,8 @@ class Job:
         args = self.args
         trust = {"trust_remote_code": args.trust_remote_code}
         try:
-            model, tokenizer, *_ = load(args.model, trust, lazy=args.zero_stage != 0, **trust)
+            with using_lazy_weights():
+                model, tokenizer, *_ = load(args.model, trust, lazy=args.zero_stage != 0, **trust)
         except (RuntimeError, ValueError, OSError, NetworkError) as error:
             raise InputError(f"cannot load the model {args.model}: {error}") from error
         return model, tokenizer
@@ -152,7 +159,8 @@ class Job:
     def _load_again(self) -> Module:
         """Lazily, to read a weight that the trained copy must leave unread."""
         path, trust = folder_of(self.args.model), self.args.trust_remote_code
-        model: Module = load_model(path, lazy=True, trust_remote_code=trust)[0]
+        with using_lazy_weights():
+            model: Module = load_model(path, lazy=True, trust_remote_code=trust)[0]
         return model
 
     def _try_rows(self) -> trial.Drawn:

@@ -21,7 +21,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from sharded_lm import generate, lora
 from sharded_lm.generating import budget, session, streaming
 from sharded_lm.generating.needs import stock
-from sharded_optim.disk import direct
+from sharded_optim.disk.reader import Reader
 from sharded_optim.plan.sizes import parse_size
 from tests.support import cluster
 from tests.support.marks import FREES_AS_METAL, needs_standin, slow
@@ -170,11 +170,22 @@ def test_text_equals_stock_in_a_third_of_the_model(kind, models, ours, theirs):
     assert ("first written to" in told) == (kind == "cut experts")
 
 
+@pytest.mark.parametrize(
+    "kind", ["dense", "stacked experts", slow("quantized"), slow("cut experts")]
+)
+def test_text_equals_stock_where_graphs_cannot_be_read(kind, models, ours, theirs, monkeypatch):
+    monkeypatch.setenv("SHARDED_OPTIM_READ_GRAPHS", "0")
+    argv = flags(models(kind))
+    text, told = ours(argv, size_of(models(kind)) // 3)
+    assert text == theirs(argv)
+    assert told.count("cannot be read") == 1 and "first written to" not in told
+
+
 def test_the_checks_of_text_and_peak_can_fail(models, ours, theirs, monkeypatch):
     argv, third = flags(models("stacked experts")), size_of(models("stacked experts")) // 3
-    rows = direct.Reader.rows
+    rows = Reader.rows
     with monkeypatch.context() as patch:
-        patch.setattr(direct.Reader, "rows", lambda s, p, r, packed: rows(s, p, r[::-1], packed))
+        patch.setattr(Reader, "rows", lambda s, p, r, packed: rows(s, p, r[::-1], packed))
         assert ours(argv, third).out != theirs(argv)
     monkeypatch.setattr(streaming.Lender, "settle", lambda *_: None)
     with pytest.raises(AssertionError):
@@ -191,11 +202,11 @@ def test_a_model_that_fits_is_read_once(models, theirs, printed, bytes_read):
 
 
 def test_with_no_budget_it_keeps_to_what_is_free(models, capsys, monkeypatch):
-    free = psutil.virtual_memory()._replace(available=size_of(models("dense")) // 2)
-    monkeypatch.setattr(budget.psutil, "virtual_memory", lambda: free)
+    free = size_of(models("dense")) // 2
+    monkeypatch.setattr(budget, "unused_memory", lambda: free)
     generate.main(flags(models("dense")))
     assert "Each token reads" in capsys.readouterr().err
-    free = free._replace(available=10**5)
+    free = 10**5
     assert "close other programs" in refusal(flags(models("dense")))
 
 

@@ -62,7 +62,7 @@ def last_words(model, folder, leaver, iteration, leave):
         outcomes = ranks.wait(deadline=200)
     assert outcomes[leaver].status == -signal.SIGKILL and outcomes[1 - leaver].status > 0, outcomes
     lines = outcomes[1 - leaver].output.rpartition(" left\n")[2].splitlines()
-    usual = ("  iter ", "Rank 0: got SIGTERM, and is stopping. Again to exit now.")
+    usual = ("  iter ", "[ring] ", "Rank 0: got SIGTERM, and is stopping. Again to exit now.")
     return [line for line in lines if line and not line.startswith(usual)]
 
 

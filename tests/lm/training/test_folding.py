@@ -9,7 +9,7 @@ from mlx_lm.tuner.trainer import default_loss
 
 import sharded_lm
 from sharded_optim import ShardedOptimizer
-from sharded_optim.disk.reads import Reads
+from sharded_optim.disk.frozen import Frozen
 from sharded_optim.disk.spill import Spill
 from sharded_optim.integration import proofs_are_assumed, proofs_assumed, side_by_side
 from sharded_optim.testing import fake, run_ranks
@@ -130,7 +130,7 @@ def moved(monkeypatch):
     count(fake._FakeGroup, "collective", "sent", lambda _, group, name, x: x.nbytes)
     count(Spill, "put", "written", lambda _, spill, array: array.nbytes)
     count(Spill, "get_to_send", "read", lambda array, *_: array.nbytes)
-    count(Reads, "take", "read", lambda arrays, *_: sum(array.nbytes for array in arrays))
+    count(Frozen, "read", "read", lambda arrays, *_: sum(array.nbytes for array in arrays))
     return counts
 
 

@@ -17,8 +17,8 @@ from ..plan.buckets import Plan
 from .sync import StepListener
 
 
-class Witness(StepListener):
-    """One resident weight, as it was before the latest compiled update and after it."""
+class PartialUpdateDetector(StepListener):
+    """Holds one resident weight, as it was before the latest compiled update and after it."""
 
     def __init__(self, plan: Plan) -> None:
         resident = (p for bucket in plan.trainable if not bucket.proxied for p in bucket.params)
