@@ -6,24 +6,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
-from sharded_lm.inputs import options
+from sharded_lm.inputs import options, values
 from sharded_lm.inputs.checks import check_model, check_row_shares, check_shares, settle_train_on
 from sharded_lm.inputs.errors import InputError, error_lines
-from sharded_lm.inputs.rules import positive_size
-from sharded_lm.inputs.values import Value
 from sharded_lm.planning import pace
 from sharded_lm.planning.auto import left_to_us
 from sharded_lm.planning.report import report
 from sharded_lm.planning.text import as_text
+
+_RULES: dict[str, values.Rule] = {
+    "ranks": values.at_least(1),
+    "memory": lambda written: list(map(values.positive_size, values.parts(written))),
+    "tflops": lambda written: list(map(pace.tflops, values.parts(written))),
+    "link": pace.link_rate,
+    "disk": pace.disk_rate,
+    "json": values.boolean,
+}
 
 
 def parse(argv: Sequence[str] | None) -> SimpleNamespace:
     parser = options.build_parser()
     parser.description = "Will this sharded_lm.lora run fit, and how long will it take?"
     add = parser.add_argument_group("planning").add_argument
-    add(
-        "--ranks", type=int, metavar="N", help="How many machines. Default is 2, or as in --memory."
-    )
+    add("--ranks", metavar="N", help="How many machines. Default is 2, or as in --memory.")
     add(
         "--memory",
         nargs="+",
@@ -40,21 +45,16 @@ def parse(argv: Sequence[str] | None) -> SimpleNamespace:
     add("--link", metavar="SPEED", help="1Gbit, wifi, thunderbolt or 500MB/s. Default is 1Gbit.")
     add("--disk", metavar="SPEED", help="Such as 3GB/s, which is the default with --tflops.")
     add("--json", action="store_true", help="Print JSON.")
-    args, given, findings = options.read(argv, parser)
+    args, given, findings = options.read(argv, parser, _RULES)
     findings.report()
     settle_train_on(args, given)
     args.free = left_to_us(given)
-    args.memory = list(map(positive_size, _listed(args.memory, "--memory")))
-    args.tflops = list(map(pace.tflops, _listed(args.tflops, "--tflops")))
-    args.link = None if args.link is None else pace.link_rate(Value(str(args.link), "--link"))
-    args.disk = None if args.disk is None else pace.disk_rate(Value(str(args.disk), "--disk"))
+    args.memory, args.tflops = args.memory or [], args.tflops or []
     several = [listed for listed in (args.memory, args.tflops) if len(listed) > 1]
     listed = next(filter(None, [*several, args.shares, args.row_shares]), None)
     args.ranks_assumed = args.ranks is None and not listed
     if args.ranks is None:
         args.ranks = len(listed) if listed else 2
-    if args.ranks < 1:
-        raise InputError(f"--ranks: expected a whole number, 1 or more, found {args.ranks}")
     for flag, noun, count in (
         ("--memory", "sizes", len(args.memory)),
         ("--tflops", "speeds", len(args.tflops)),
@@ -69,10 +69,6 @@ def parse(argv: Sequence[str] | None) -> SimpleNamespace:
         args.model = str(path.parent)
     check_model(args.model)
     return args
-
-
-def _listed(given: Sequence[object] | None, flag: str) -> list[Value]:
-    return [Value(part, flag) for item in given or () for part in str(item).split(",")]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

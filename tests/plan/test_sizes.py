@@ -3,7 +3,7 @@
 import mlx.optimizers as optim
 import pytest
 
-from sharded_lm.inputs.options import parse_size
+from sharded_lm.inputs.options import parse
 from sharded_optim import ShardedOptimizer, shard
 from tests.support import models
 
@@ -14,7 +14,8 @@ from tests.support import models
 )
 def test_a_budget_may_be_text(text, nbytes):
     optimizer = ShardedOptimizer(optim.SGD(0.1), models.Net(), memory_budget=text)
-    assert list(optimizer._sharding.plan.budgets) == [nbytes] == [parse_size(text)]
+    assert list(optimizer._sharding.plan.budgets) == [nbytes]
+    assert parse(["--memory-budget", text]).memory_budget == nbytes
 
 
 @pytest.mark.parametrize("text", ["", "lots", "0GB", "-1GB", "1,5GB", "1 Gbit", "1e999GB"])

@@ -1,4 +1,5 @@
 """Reading what users wrote, before any model loads.
 
-`options` merges flags and a `config_file`, by `rules` built from `values`. `data` reads `jsonl`.
+`options` merges `flags` and the `sections` of a `config_file`, by a table of `rules` built from
+`values`, and collects its `findings`. `data` reads `jsonl`.
 """

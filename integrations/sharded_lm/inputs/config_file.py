@@ -1,35 +1,49 @@
-"""Reads a YAML file into untyped `Value`s that remember their lines."""
+"""Reads a YAML file into dicts, lists and text, with mlx-lm's loader. Keys know their lines."""
 
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import yaml
+from mlx_lm.lora import yaml_loader
 
 from sharded_lm.inputs.errors import InputError, quote
 from sharded_lm.inputs.findings import Findings
 from sharded_lm.inputs.text_file import read_lines
-from sharded_lm.inputs.values import Value
+from sharded_lm.inputs.values import Unquoted
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000  # With aliases expanded.
 MAX_DEPTH = 32
 
 _TAG = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {
-    _TAG + name
-    for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "seq", "map")
+# By a word of PyYAML's message.
+_FIXES = {
+    "'\\t'": "use spaces, not tabs",
+    "'`'": "remove the Markdown backticks",
+    "alias": "put quotes around a value that starts with *",
+    "escape": "use single quotes around backslashes",
 }
+_TOO_DEEP = f"nested over the limit of {MAX_DEPTH} levels; flatten it"
+_USUAL_FIX = "check the indentation, the quotes and brackets, and the space after each colon"
 
 
-def read_config(path: Path, findings: Findings) -> Value:
+class Key(str):
+    """A key as it was written."""
+
+    place: str  # Such as "run.yaml:3".
+
+
+def read_config(path: Path, findings: Findings) -> Any:
     """The file's one document. An empty file is an empty section."""
     lines = read_lines(path, max_bytes=MAX_BYTES, max_line=MAX_BYTES)
-    # Text copied from a web page has no-break spaces, which YAML takes for letters.
+    # Text copied from a web page is indented with no-break spaces, which YAML takes for letters.
     source = "".join(line for _, line in lines).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        _check_limits(path, source)
-        nodes = yaml.compose_all(source, yaml.SafeLoader)
-        documents = [node for node in nodes if node.tag != _TAG + "null"]
+        return _Loader(path, source, findings).only_document()
+    except InputError:
+        raise
+    except RecursionError:
+        raise InputError(f"{path}: {_TOO_DEEP}") from None
     except yaml.reader.ReaderError as error:
         line = source.count("\n", 0, error.position) + 1
         raise InputError(
@@ -37,103 +51,84 @@ def read_config(path: Path, findings: Findings) -> Value:
         ) from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, error) from None
-    except (ValueError, OverflowError) as error:
-        if isinstance(error, InputError):
-            raise
-        # PyYAML lets this through for an escape past the end of Unicode, as in "\UFFFFFFFF".
+    except (ValueError, OverflowError) as error:  # For an escape past the end of Unicode.
         raise InputError(f"{path}: not valid YAML ({error}); check its backslashes") from None
-    if len(documents) > 1:
-        raise InputError(
-            f"{path}:{_line(documents[1])}: a second YAML document; remove the '---' above it"
-        )
-    if not documents:
-        return Value({}, str(path), findings=findings)
-    return _Expander(path, findings).expand(documents[0], "", _line(documents[0]), 0)
-
-
-def _line(item: yaml.Node | yaml.Event) -> int:
-    return int(item.start_mark.line) + 1 if item.start_mark else 1
-
-
-def _check_size(path: Path, line: int, count: int, depth: int) -> None:
-    if count > MAX_VALUES:
-        raise InputError(
-            f"{path}:{line}: over the limit of {MAX_VALUES:,} values, counting what aliases "
-            "repeat; use fewer"
-        )
-    if depth > MAX_DEPTH:
-        raise InputError(
-            f"{path}:{line}: nested over the limit of {MAX_DEPTH} levels; flatten it, and let "
-            "no alias contain itself"
-        )
-
-
-def _check_limits(path: Path, source: str) -> None:
-    """Stops early, before PyYAML recurses over the whole file."""
-    count = depth = 0
-    for event in yaml.parse(source, yaml.SafeLoader):
-        count += isinstance(event, yaml.NodeEvent)
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        _check_size(path, _line(event), count, depth)
 
 
 def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> InputError:
     problem = f"{error.context or ''} {error.problem}".strip()
     # An unclosed quote or bracket is noticed far below the line that needs the fix.
     unclosed = any(word in problem for word in ("quoted scalar", "flow", "simple key"))
-    mark = (error.context_mark if unclosed else None) or error.problem_mark
-    if "'\\t'" in problem:
-        fix = "use spaces, not tabs"
-    elif "'`'" in problem:
-        fix = "remove the Markdown backticks"
-    elif "alias" in problem:
-        fix = "put quotes around a value that starts with *"
-    elif "escape" in problem:
-        fix = "use single quotes around backslashes"
-    else:
-        fix = "check the indentation, the quotes and brackets, and the space after each colon"
+    mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
     line = mark.line + 1 if mark else 1
+    fix = next((fix for word, fix in _FIXES.items() if word in problem), _USUAL_FIX)
     return InputError(f"{path}:{line}: not valid YAML ({problem[:200]}); {fix}")
 
 
-class _Expander:
-    """Copies PyYAML's node graph into a tree, following aliases and `<<` merges."""
+class _Loader(yaml_loader):
+    """Keeps scalars as text, for their keys' rules to read: YAML would take `1:3` for 63."""
 
-    def __init__(self, path: Path, findings: Findings) -> None:
-        self.path, self.findings = path, findings
-        self.count = 0
+    # With none for any tag, PyYAML builds each node as a scalar, a sequence or a mapping.
+    yaml_constructors: dict[Any, Any] = {}  # noqa: RUF012
 
-    def expand(self, node: yaml.Node, name: str, line: int, depth: int) -> Value:
-        self.count += 1
-        _check_size(self.path, line, self.count, depth)
-        where = f"{self.path}:{line}" + (f": {name[:100]}" if name else "")
-        if node.tag not in _PLAIN_TAGS:
-            raise InputError(f"{where}: the tag {quote(node.tag)} is not supported; remove it")
-        value = partial(Value, where=where, findings=self.findings, name=name)
-        if isinstance(node, yaml.ScalarNode):
-            content = None if node.tag == _TAG + "null" else node.value
-            return value(content, quoted=node.style is not None)
+    def __init__(self, path: Path, source: str, findings: Findings) -> None:
+        super().__init__(source)
+        self._path, self._findings, self._values = path, findings, 0
+
+    def only_document(self) -> Any:
+        documents: list[Any] = []
+        while self.check_node():
+            documents.append(self.get_node())
+        documents = [node for node in documents if node.tag != _TAG + "null"]
+        if not documents:
+            return {}
+        if len(documents) > 1:
+            raise self._error(documents[1], "a second YAML document; remove the '---' above it")
+        self._check(documents[0], depth=1)
+        return self.construct_document(documents[0])
+
+    def construct_scalar(self, node: Any) -> Any:
+        kind = node.tag.removeprefix(_TAG)
+        if kind in ("int", "float", "bool") and node.style is None:
+            return Unquoted(node.value)
+        return None if kind == "null" else node.value
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        self.flatten_mapping(node)
+        section: dict[Key, Any] = {}
+        for name, value in node.value:
+            key = Key(name.value)
+            key.place = self._place(name)
+            section.pop(key, None)  # Or a repeated key would keep its first place.
+            section[key] = self.construct_object(value)
+        return section
+
+    def _check(self, node: yaml.Node, depth: int) -> None:
+        """Follows aliases, so that what they repeat counts, before anything is built of it."""
+        self._values += 1
+        if self._values > MAX_VALUES:
+            problem = f"over the limit of {MAX_VALUES:,} values, counting what aliases repeat"
+            raise self._error(node, f"{problem}; use fewer")
+        if depth > MAX_DEPTH:
+            raise self._error(node, _TOO_DEEP)
+        if node.tag not in yaml_loader.yaml_constructors:
+            raise self._error(node, f"the tag {quote(node.tag)} is not supported; remove it")
         if isinstance(node, yaml.SequenceNode):
-            return value([self.expand(n, name, _line(n), depth + 1) for n in node.value])
+            for item in node.value:
+                self._check(item, depth + 1)
+        elif isinstance(node, yaml.MappingNode):
+            names = set()
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise self._error(key, "a key must be a name; write 'key: value'")
+                if key.value in names:
+                    remark = "set more than once; the last counts, as in mlx_lm.lora"
+                    self._findings.remark(f"{self._place(key)}: {key.value[:100]}", remark)
+                names.add(key.value)
+                self._check(value, depth + 1)
 
-        own: dict[str, Value] = {}
-        merged: dict[str, Value] = {}
-        for key, child in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise InputError(
-                    f"{self.path}:{_line(key)}: a key must be a name; write 'key: value'"
-                )
-            if key.tag == _TAG + "merge":
-                merge = self.expand(child, name, _line(key), depth + 1)
-                for source in merge.content if isinstance(merge.content, list) else [merge]:
-                    if not isinstance(source.content, dict):
-                        raise source.expected("a section after '<<'")
-                    merged = source.content | merged
-                continue
-            child_name = f"{name}.{key.value[:100]}" if name else key.value[:100]
-            item = self.expand(child, child_name, _line(key), depth + 1)
-            if key.value in own:
-                item.remark("set more than once; the last counts, as in mlx_lm.lora")
-            own[key.value] = item
-        return value(merged | own)
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self._path}:{node.start_mark.line + 1}"
+
+    def _error(self, node: yaml.Node, problem: str) -> InputError:
+        return InputError(f"{self._place(node)}: {problem}")

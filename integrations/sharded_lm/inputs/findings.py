@@ -19,6 +19,9 @@ class Findings:
     respelt: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
+    def remark(self, where: str, text: str) -> None:
+        self.remarks.append(f"{where}: {text}")
+
     def excuse(self, unused: Collection[str]) -> None:
         """mlx-lm never looks at a key that the run does not use, so no value is wrong there."""
         self.respelt = {name: own for name, own in self.respelt.items() if name not in unused}
@@ -34,7 +37,7 @@ class Findings:
 
     def report(self) -> None:
         if self.ignored:
-            keys = [name + f" ({hint})" * bool(hint) for name, hint in self.ignored.items()]
+            keys = [f"{name} ({hint})" if hint else name for name, hint in self.ignored.items()]
             warn(printable(f"Ignored, as in mlx_lm.lora: {', '.join(_capped(keys))}."))
         if self.respelt:
             keys = [f"{written} (write {name})" for name, written in self.respelt.items()]

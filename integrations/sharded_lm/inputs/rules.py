@@ -1,11 +1,9 @@
-"""The type and range of each of mlx-lm's options, and how to read one of ours."""
+"""The table of mlx-lm's options, with the type and range of each, and how to read one of ours."""
 
-import argparse
 import difflib
 import inspect
-import re
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import mlx.optimizers as optim
@@ -13,57 +11,50 @@ from mlx_lm.lora import CONFIG_DEFAULTS
 from mlx_lm.tuner.callbacks import SUPPORT_CALLBACK
 
 from sharded_lm.inputs import values
+from sharded_lm.inputs.errors import InputError
+from sharded_lm.inputs.sections import Section
 from sharded_lm.inputs.values import (
     Rule,
-    Value,
     at_least,
     choice,
+    expected,
     integer,
     list_of,
     number,
-    section,
+    positive_size,
+    word,
 )
 from sharded_optim.integration import declared
 
+_DEFAULTS: Any = CONFIG_DEFAULTS
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FEATURES = dict.fromkeys(
     ("text_feature", "prompt_feature", "completion_feature", "chat_feature"), values.text
 )
-
-_not_negative = number("a number, 0 or more", lambda x: x >= 0)
+_OPTIMIZERS = {name.lower(): kind for name, kind in inspect.getmembers(optim, inspect.isclass)}
+_SCHEDULES = {
+    name: function
+    for name, function in inspect.getmembers(optim.schedulers, inspect.isfunction)
+    if not name.startswith("_") and name != "join_schedules"  # It takes functions.
+}
 _NEVER = 2**62
 # Only a key this much like one of ours is taken for a misspelling of it.
 _NEAR_MISS = 0.84
 
-
-def _layers(value: Value) -> int:
-    if not (count := integer()(value)):
-        value.remark("0 trains every layer, as in mlx_lm.lora; write -1 for that")
-    return count
+_not_negative = number("a number, 0 or more", lambda x: x >= 0)
 
 
-def _iters(value: Value) -> int:
-    if (count := integer()(value)) <= 0:
-        value.remark("no step is made, so the weights are saved untrained, as in mlx_lm.lora")
-    return count
-
-
-def _period(value: Value) -> int:
+def _period(written: Any) -> int:
     """mlx-lm only takes remainders by it."""
-    if value.word == ".inf":
+    if word(written) == ".inf":
         return _NEVER
-    return abs(integer("a whole number, 1 or more", bool)(value))
+    return abs(integer("a whole number, 1 or more", bool)(written))
 
 
-def _is_off(value: Value) -> bool:
-    """mlx-lm skips a section that is false or empty."""
-    return value.word == "false" or not value.content
-
-
-def _pair(value: Value) -> list[float]:
-    if not isinstance(value.content, list) or len(value.content) != 2:
-        raise value.expected("two numbers in brackets, such as [0.9, 0.99]")
-    return list_of(_not_negative)(value)
+def _pair(written: Any) -> list[float]:
+    if not isinstance(written, list) or len(written) != 2:
+        raise expected("two numbers in brackets, such as [0.9, 0.99]", written)
+    return list_of(_not_negative)(written)
 
 
 def _parameter_rules(function: Callable[..., Any]) -> dict[str, Rule]:
@@ -86,141 +77,124 @@ def _parameter_rules(function: Callable[..., Any]) -> dict[str, Rule]:
     return rules
 
 
-def _optimizer_config(value: Value) -> dict[str, Any]:
-    classes = {name.lower(): c for name, c in vars(optim).items() if inspect.isclass(c)}
-    defaults: Any = CONFIG_DEFAULTS["optimizer_config"]
-    rules: dict[str, Rule] = {}
-    for name in defaults:
-        settings = _parameter_rules(classes[name])
-        del settings["learning_rate"]
-        hints = {"learning_rate": "set it at the top level"}
-        rules[name] = section(settings, hints=hints, refuses=lambda *_: True)
-    hints = dict.fromkeys(("weight_decay", "betas", "eps"), "indent it under the optimizer's name")
-    return {name: {} for name in defaults} | section(rules, hints=hints)(value)
+def _optimizer_section(name: str) -> Section:
+    rules = _parameter_rules(_OPTIMIZERS[name])
+    del rules["learning_rate"]
+    hints = {"learning_rate": "set it at the top level"}
+    return Section(rules, refuses=lambda *_: True, hints=hints)
 
 
-def _lr_schedule(value: Value) -> dict[str, Any] | None:
-    if _is_off(value):
-        return None
-    schedules = {
-        name: function
-        for name, function in inspect.getmembers(optim.schedulers, inspect.isfunction)
-        if not name.startswith("_") and name != "join_schedules"  # It takes functions.
-    }
-    rules: dict[str, Rule] = {
-        "name": choice(schedules),
-        "arguments": list_of(lambda item: item),  # Read below, once the schedule is known.
-        "warmup": lambda item: 0 if item.word == "false" else at_least(0)(item),
-        "warmup_init": _not_negative,
-    }
-    found = section(rules, required=("name", "arguments"))(value)
-    if not found.keys() >= {"name", "arguments"}:
-        return None  # The findings hold the error.
-    schedule, arguments = schedules[found["name"]], found["arguments"]
-    parameters = _parameter_rules(schedule)
+def _with_typed_arguments(found: dict[str, Any]) -> dict[str, Any]:
+    schedule, arguments = _SCHEDULES[found["name"]], found["arguments"]
+    rules = _parameter_rules(schedule)
     try:
         inspect.signature(schedule).bind(*arguments)
     except TypeError as error:
-        fix = f"{found['name']} takes [{', '.join(parameters)}]"
-        raise arguments[0].error(f"{error}; {fix}") from None
-    return found | {"arguments": [rule(a) for rule, a in zip(parameters.values(), arguments)]}
+        raise InputError(f"{error}; {found['name']} takes [{', '.join(rules)}]") from None
+    typed = [values.read(rules[name], item, name) for name, item in zip(rules, arguments)]
+    return found | {"arguments": typed}
 
 
-def _lora_parameters(value: Value) -> dict[str, Any]:
-    rules: dict[str, Rule] = {
-        "rank": at_least(1),
-        "scale": number(),
-        "dropout": number("a number from 0 to below 1", lambda x: 0 <= x < 1),
-        "keys": values.optional(values.names),
-    }
-    hints = dict.fromkeys(("alpha", "lora_alpha"), "mlx-lm reads 'scale', which is alpha / rank")
-    hints |= {"r": "did you mean 'rank'?", "target_modules": "did you mean 'keys'?"}
-    # mlx-lm needs all three numbers. A default must not stand in for one that was misnamed.
-    whole = isinstance(value.content, dict) and value.content.keys() >= {"rank", "scale", "dropout"}
-    if isinstance(value.content, dict) and "scale" not in value.content:
-        hints |= dict.fromkeys(("alpha", "lora_alpha"), "add 'scale', which is alpha / rank")
-    defaults: Any = CONFIG_DEFAULTS["lora_parameters"]
-    return {**defaults, **section(rules, hints=hints, refuses=lambda *_: not whole)(value)}
-
-
-def _hf_dataset(value: Value) -> Any:
-    def loader_keywords(value: Value) -> Any:
-        if not isinstance(value.content, dict):
-            raise value.expected("'key: value' lines")
-        return values.anything(value)
-
-    rules: dict[str, Rule] = {
-        **dict.fromkeys(("path", "train_split", "valid_split", "test_split"), values.text),
-        **_FEATURES,
-        "config": loader_keywords,
-    }
-    hints = {"name": "name the dataset with 'path'", "mask_prompt": "set it at the top level"}
-
-    def one(item: Value) -> Any:
-        if isinstance(item.content, dict) and "name" in item.content and "path" not in item.content:
-            raise item.error(hints["name"])
-        return section(rules, required=("path",), hints=hints)(item)
-
-    if _is_off(value):
-        return None
-    return list_of(one)(value) if isinstance(value.content, list) else one(value)
-
-
-def _report_to(value: Value) -> str:
-    service = choice(SUPPORT_CALLBACK)
-    return ",".join(service(Value(name, value.where)) for name in values.names(value))
+def _keywords(written: Any) -> Any:
+    if not isinstance(written, dict):
+        raise expected("'key: value' lines", written)
+    return values.anything(written)
 
 
 def or_off(rule: Rule, off: Any) -> Rule:
     """Other trainers have a key of this name, and these spellings to turn it off."""
-    return lambda value: off if value.word in ("0", "0.0", "false", "no", "off") else rule(value)
+    spellings = ("0", "0.0", "false", "no", "off")
+    return lambda written: off if word(written) in spellings else rule(written)
 
 
-def read_resume(value: Value) -> bool:
-    if "/" in value.word or "." in value.word:
-        raise value.error(
+def read_resume(written: Any) -> bool:
+    if "/" in word(written) or "." in word(written):
+        raise InputError(
             "continues from the last checkpoint and takes no file; "
             "to start from a weights file, use --resume-adapter-file"
         )
-    return values.boolean(value)
+    return values.boolean(written)
 
 
-def _shares(value: Value) -> list[float]:
+def _shares(written: Any) -> list[float]:
     """`1,3`, `1:3` or a list. A size, as in `16GB,64GB`, counts as its bytes."""
-    words = [w for item in list_of(values.text)(value) for w in re.split("[,:]", item) if w.strip()]
+    shares = values.parts(written, "[,:]")
     positive = number("a number above 0 for each rank, such as 1,3", lambda x: x > 0)
-    items = (Value(word, value.where) for word in words or [""])
-    return [positive_size(item) if item.word.endswith("b") else positive(item) for item in items]
+    return [positive_size(one) if word(one).endswith("b") else positive(one) for one in shares]
 
 
-def positive_size(value: Value) -> int:
-    if budget := values.size(value):
-        return budget
-    raise value.expected("a size above 0, such as 24GB")
-
-
-# Keys that mlx-lm reads only if they are present: they have neither a flag nor a default.
-UNLISTED: dict[str, Rule] = {**_FEATURES, "hf_dataset": values.optional(_hf_dataset)}
-
-# An option that is not here is read as its flag is: see `rule_for_flag`.
+# mlx-lm's options that have a flag.
 RULES: dict[str, Rule] = {
+    **dict.fromkeys(
+        ("train", "test", "mask_prompt", "grad_checkpoint", "trust_remote_code"), values.boolean
+    ),
+    "fine_tune_type": choice(("lora", "dora", "full")),
+    "optimizer": choice(_DEFAULTS["optimizer_config"]),
+    "project_name": values.text,
     **dict.fromkeys(
         ("model", "data", "adapter_path", "resume_adapter_file", "config"), values.path
     ),
     **dict.fromkeys(("batch_size", "grad_accumulation_steps"), at_least(1)),
     **dict.fromkeys(("steps_per_report", "save_every"), _period),
-    "steps_per_eval": lambda value: _NEVER if value.word == "0" else _period(value),
-    "iters": _iters,
-    "num_layers": _layers,
+    "steps_per_eval": lambda written: _NEVER if word(written) == "0" else _period(written),
+    **dict.fromkeys(("iters", "num_layers"), integer()),
     **dict.fromkeys(("val_batches", "test_batches"), integer("a whole number, or -1 for all")),
     "max_seq_length": at_least(2),
     "seed": integer("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32),
     "learning_rate": number(),
     "clear_cache_threshold": values.size,
-    "report_to": _report_to,
-    "optimizer_config": _optimizer_config,
-    "lr_schedule": _lr_schedule,
-    "lora_parameters": _lora_parameters,
+    "report_to": lambda written: ",".join(map(choice(SUPPORT_CALLBACK), values.names(written))),
+}
+
+# The keys that have no flag.
+FILE_ONLY: dict[str, Rule | Section] = {
+    "optimizer_config": Section(
+        {name: _optimizer_section(name) for name in _DEFAULTS["optimizer_config"]},
+        defaults=_DEFAULTS["optimizer_config"],
+        hints=dict.fromkeys(
+            ("weight_decay", "betas", "eps"), "indent it under the optimizer's name"
+        ),
+    ),
+    "lr_schedule": Section(
+        {
+            "name": choice(_SCHEDULES),
+            "arguments": list_of(lambda written: written),
+            "warmup": or_off(at_least(0), 0),
+            "warmup_init": _not_negative,
+        },
+        required=("name", "arguments"),
+        finish=_with_typed_arguments,
+        may_be_off=True,
+    ),
+    "lora_parameters": Section(
+        {
+            "rank": at_least(1),
+            "scale": number(),
+            "dropout": number("a number from 0 to below 1", lambda x: 0 <= x < 1),
+            "keys": values.optional(values.names),
+        },
+        defaults=_DEFAULTS["lora_parameters"],
+        # mlx-lm needs all three numbers. A default must not stand in for one that was misnamed.
+        refuses=lambda _, section: not section.keys() >= {"rank", "scale", "dropout"},
+        hints={
+            **dict.fromkeys(("alpha", "lora_alpha"), "use 'scale', which is alpha / rank"),
+            "r": "did you mean 'rank'?",
+            "target_modules": "did you mean 'keys'?",
+        },
+    ),
+    "hf_dataset": Section(
+        {
+            **dict.fromkeys(("path", "train_split", "valid_split", "test_split"), values.text),
+            **_FEATURES,
+            "config": _keywords,
+        },
+        required=("path",),
+        refuses=lambda key, section: key == "name" and "path" not in section,
+        hints={"name": "name the dataset with 'path'", "mask_prompt": "set it at the top level"},
+        may_be_off=True,
+        may_be_list=True,
+    ),
+    **_FEATURES,
 }
 
 # Names that people try, too far from the real ones to count as misspellings.
@@ -241,10 +215,10 @@ HINTS = {
 }
 
 
-def misses(ours: Collection[str], key: str, value: Value) -> bool:
+def misses(ours: Collection[str], key: str, section: Mapping[str, Any]) -> bool:
     """Whether an unknown key is a near miss of one of `ours`, and so cannot be meant for mlx-lm."""
     if key == "stage":  # Other trainers have a key of this name, with other values.
-        return value.word in ("0", "1", "2", "3", "auto")
+        return word(section[key]) in ("0", "1", "2", "3", "auto")
     shuffled = any(sorted(key) == sorted(name) for name in ours)
     close = difflib.get_close_matches(key[:100], ours, 1, _NEAR_MISS)
     return key not in HINTS and bool(shuffled or close)
@@ -271,33 +245,4 @@ def rule_for_option(option: declared.Option) -> Rule:
     if not any(isinstance(word, int) for word in words):
         return choice(words, **{short: w for short, w in _SHORT_DTYPES.items() if w in words})
     whole = integer(declared.allowed(option).replace("'", ""), words.__contains__)
-    return lambda value: value.word if value.word in words else whole(value)
-
-
-def rule_for_flag(action: argparse.Action) -> Rule:
-    """Reads a YAML value as argparse reads the flag, so a new flag is a key with no work here."""
-    if action.nargs == 0:
-        if isinstance(action, argparse._CountAction):
-            return at_least(0)
-        return values.boolean
-
-    def item(value: Value) -> Any:
-        if action.choices and action.type in (None, str):
-            return choice(action.choices)(value)
-        found: Any
-        if action.type is int:
-            found = integer()(value)
-        elif action.type is float:
-            found = number()(value)
-        else:
-            found = values.text(value)
-            try:
-                found = action.type(found) if callable(action.type) else found
-            except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
-                raise value.error(str(error)) from None
-        if action.choices and found not in action.choices:
-            raise value.expected(f"one of {', '.join(map(str, action.choices))}")
-        return found
-
-    many = action.nargs not in (None, "?") or isinstance(action, argparse._AppendAction)
-    return list_of(item) if many else item
+    return lambda written: word(written) if word(written) in words else whole(written)

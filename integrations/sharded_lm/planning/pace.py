@@ -8,11 +8,12 @@ import re
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from typing import Any
 
 import mlx.core as mx
 
 from sharded_lm.inputs import values
-from sharded_lm.inputs.values import Value
+from sharded_lm.inputs.values import expected, word
 from sharded_optim.integration import Speeds, measure_disk, measure_speeds, sizes
 
 # Bytes a second, at the link's nominal rate. Thunderbolt's is that of versions 3 and 4.
@@ -31,33 +32,33 @@ _LONGEST_SECONDS = 60
 _MOST_BYTES = 2**30
 
 
-def link_rate(value: Value) -> float:
+def link_rate(written: Any) -> float:
     """Bytes a second, from "1Gbit", "wifi" or "500MB/s"."""
-    if (name := value.word.replace("-", "")) in NAMED_LINKS:
+    if (name := word(written).replace("-", "")) in NAMED_LINKS:
         return NAMED_LINKS[name]
-    if bits := re.fullmatch(rf"({sizes.NUMBER}) ?([kmg])(bits?(/s)?|bps|be)", value.word):
+    if bits := re.fullmatch(rf"({sizes.NUMBER}) ?([kmg])(bits?(/s)?|bps|be)", word(written)):
         rate = float(bits[1]) * _BITS[bits[2]] / 8 * _PAYLOAD
     else:
-        rate = _bytes_a_second(value)
+        rate = _bytes_a_second(written)
     if not 1 <= rate < 2**63:
-        raise value.expected("a speed such as 1Gbit or 500MB/s, or wifi or thunderbolt")
+        raise expected("a speed such as 1Gbit or 500MB/s, or wifi or thunderbolt", written)
     return rate
 
 
-def disk_rate(value: Value) -> float:
-    if not (rate := _bytes_a_second(value)):
-        raise value.expected("a speed such as 3GB/s")
+def disk_rate(written: Any) -> float:
+    if not (rate := _bytes_a_second(written)):
+        raise expected("a speed such as 3GB/s", written)
     return rate
 
 
 tflops = values.number("a number above 0, such as 4.5", lambda number: 1e-6 <= number <= 1e6)
 
 
-def _bytes_a_second(value: Value) -> float:
+def _bytes_a_second(written: Any) -> float:
     """0 if it is no such speed. "Gb/s" means bits to some and bytes to others, so it is none."""
-    if not value.word.endswith("b/s") or re.search("[GMK]b/s", str(value.content)):
+    if not word(written).endswith("b/s") or re.search("[GMK]b/s", written):
         return 0
-    return sizes.parse_size(value.word.removesuffix("/s")) or 0
+    return sizes.parse_size(word(written).removesuffix("/s")) or 0
 
 
 @functools.cache

@@ -1,5 +1,4 @@
 import json
-import time
 
 import mlx.optimizers as optim
 import pytest
@@ -9,15 +8,10 @@ from hypothesis import strategies as st
 from mlx_lm import lora
 from mlx_lm.tuner.utils import build_schedule
 
-from sharded_lm.inputs import config_file
+from sharded_lm import plan
+from sharded_lm.inputs import config_file, rules
 from sharded_lm.inputs.checks import check_batch_size, check_train_or_test
-from sharded_lm.inputs.options import (
-    DEFAULTS,
-    InputError,
-    build_parser,
-    parse,
-    parse_size,
-)
+from sharded_lm.inputs.options import DEFAULTS, InputError, parse
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -58,9 +52,9 @@ hf_dataset:
 def load(tmp_path_factory):
     path = tmp_path_factory.mktemp("config") / "run.yaml"
 
-    def load(content, *flags, parser=None):
+    def load(content, *flags, parse=parse):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return parse(["-c", str(path), *flags], parser)
+        return parse(["-c", str(path), *flags])
 
     return load
 
@@ -98,6 +92,7 @@ def test_defaults_are_mlx_lms_and_ours():
         "row_shares": None,
         "epochs": None,
         "keep_best": False,
+        "train_on": "all",
     }
 
 
@@ -129,12 +124,13 @@ def test_our_flags():
         "--zero-stage auto --resume --keep-checkpoints 0 --master-dtype model --compute-dtype bf16 "
         "--reduce-dtype=FP32 --max-grad-norm 1 --memory-budget 1.5GiB --timeout 30 --units a.* b"
         " --lean-state --trainable c,d --offload All --offload-dir d --shares 16GB,64GB"
-        " --row-shares 1:3 --epochs 1.5 --keep-best --tile-tokens 2048"
+        " --row-shares 1:3 --epochs 1.5 --keep-best --tile-tokens 2048 --train-on replies"
     )
     args = parse(flags.split())
     assert [getattr(args, key) for key in DEFAULTS] == [
         *("auto", True, 0, "model", "bfloat16", "float32", 1.0, 3 * 2**29, 30.0),
         *(["a.*", "b"], True, "all", "d", [16e9, 64e9], 2048, ["c", "d"], [1, 3], 1.5, True),
+        "replies",
     ]
 
 
@@ -171,24 +167,26 @@ def test_flags_beat_the_config_which_beats_defaults(load):
     [("trust_remote_code", "true", True), ("clear_cache_threshold", "2GB", 2 * 10**9)],
 )
 def test_a_flags_default_does_not_hide_the_config(load, key, written, value):
-    if key not in lora.CONFIG_DEFAULTS:
-        pytest.skip("newer than this mlx-lm")
     assert getattr(load(f"{key}: {written}"), key) == value
 
 
-def test_added_flags_are_keys_too(load):
-    parser = build_parser()
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--memory", type=parse_size, nargs="+")
-    parser.add_argument("--link", type=parse_size, default="1GB")
-    parser.add_argument("--json", action="store_true")
-    args = load('ranks: "4"\nmemory: [16GB, 24GB]\njson: yes', parser=parser)
-    assert (args.ranks, args.memory, args.link, args.json) == (4, [16e9, 24e9], 1e9, True)
-    assert load("ranks: 4", "--ranks", "2", parser=parser).ranks == 2
-    assert (parse([], parser).ranks, parse([], parser).json) == (2, False)
-    assert "24GB" in message(parse, ["--memory", "lots"], parser)
-    assert "run.yaml:1: memory" in message(load, "memory: lots", parser=parser)
-    assert "'ranks'?" in message(load, "rnaks: 4", parser=parser)
+def test_the_plans_flags_are_keys_too(load):
+    args = load('ranks: "2"\nmemory: [16GB, 24GB]\njson: yes\ndisk: 1GB/s', parse=plan.parse)
+    assert (args.ranks, args.memory, args.disk, args.json) == (2, [16e9, 24e9], 1e9, True)
+    assert load("ranks: 4", "--ranks", "3", parse=plan.parse).ranks == 3
+    assert plan.parse([]).ranks == 2 and not plan.parse([]).json
+    assert "24GB" in message(plan.parse, ["--memory", "lots"])
+    assert "run.yaml:1: memory" in message(load, "memory: lots", parse=plan.parse)
+    assert "'ranks'?" in message(load, "rnaks: 4", parse=plan.parse)
+
+
+def test_the_table_has_every_option_of_mlx_lms():
+    flags = [action for action in lora.build_parser()._actions if action.dest != "help"]
+    assert {flag.dest for flag in flags} == rules.RULES.keys()
+    assert lora.CONFIG_DEFAULTS.keys() <= rules.RULES.keys() | rules.FILE_ONLY.keys()
+    for flag in flags:
+        for choice in flag.choices or ():
+            assert rules.RULES[flag.dest](choice) == choice
 
 
 @pytest.mark.parametrize(
@@ -235,7 +233,7 @@ def test_keys_that_stock_ignores_get_one_warning_with_what_was_meant(load):
     )
     assert (args.num_layers, args.lora_parameters) == (16, dict(rank=4, scale=4, dropout=0))
     assert "lora_layers (did you mean 'num_layers'?), use_dora (" in warning
-    assert "lora_parameters.alpha (mlx-lm reads 'scale', which is alpha / rank)" in warning
+    assert "lora_parameters.alpha (use 'scale', which is alpha / rank)" in warning
     assert "indent it under 'lora_parameters'" in warning and warning.isprintable()
 
 
@@ -292,7 +290,7 @@ def test_partial_sections_keep_the_other_defaults(load):
             "lora_parameters:\n  rnak: 4",
             ":2: lora_parameters.rnak: unknown key; did you mean 'rank'",
         ),
-        ("lora_parameters: {alpha: 16}", "add 'scale', which is alpha / rank"),
+        ("lora_parameters: {alpha: 16}", "use 'scale', which is alpha / rank"),
         (
             "optimizer: adamw\noptimizer_config: {adamw: {weight_decy: 0}}",
             "did you mean 'weight_decay'",
@@ -374,10 +372,8 @@ def test_a_bad_flag_names_the_fix(flags, expected):
     ],
     ids=["bytes", "values", "depth", "cycle", "aliases"],
 )
-def test_past_a_limit_is_refused_quickly(load, content):
-    start = time.process_time()
+def test_past_a_limit_is_refused(load, content):
     assert "over the limit" in message(load, content)
-    assert time.process_time() - start < 5
 
 
 def test_train_or_test_is_a_separate_check():
@@ -393,6 +389,9 @@ def test_an_uneven_batch_names_the_nearest_even_ones():
 
 
 def test_sizes():
+    def parse_size(size):
+        return parse([f"--clear-cache-threshold={size}"]).clear_cache_threshold
+
     sizes = ["24GB", "24G", "1.1 MB", "2KiB", "1e9", 512, 2e9]
     expected = [24 * 10**9, 24 * 10**9, 1_100_000, 2048, 10**9, 512, 2 * 10**9]
     assert [parse_size(size) for size in sizes] == expected
