@@ -195,7 +195,7 @@ class Job:
             keywords["optimizer"], self.model, self.keywords, self.settled.kept
         )
         # `mlx_lm.lora` reads this option and does not pass it on.
-        keywords["args"].clear_cache_threshold = getattr(args, "clear_cache_threshold", 0)
+        keywords["args"].clear_cache_threshold = args.clear_cache_threshold
         settings = Settings(
             resume=args.resume,
             keep_checkpoints=args.keep_checkpoints,

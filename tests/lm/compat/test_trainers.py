@@ -32,7 +32,6 @@ from tests.support.parity import (
     wrap,
 )
 
-OLDER_MLX_LM = ("0.30.7", "0.31.3")
 LORA, VLM = "5.10.2", "0.8.6"
 # With all that their trainers import and mlx-lm does not bring.
 OTHERS = (
@@ -75,10 +74,7 @@ def compare(runs, cases):
     return cluster.verdicts(cases, lambda _, c: assert_same_run(runs[c[0]](c[1]), wanted[c[0]]))
 
 
-def mlx_lm_on_a_real_rank(version):
-    import mlx_lm
-
-    assert mlx_lm.__version__ == version
+def mlx_lm_on_a_real_rank():
     runs = {
         "train": lambda stage: stock_run(stage, "bare"),
         "sharded_lm.train": lambda stage: stock_run(stage, "ours", train=sharded_lm.train),
@@ -86,15 +82,9 @@ def mlx_lm_on_a_real_rank(version):
     return compare(runs, [*(("train", stage) for stage in (1, 2, 3)), ("sharded_lm.train", 3)])
 
 
-@pytest.mark.parametrize(
-    "version", [*(pytest.param(v, marks=pytest.mark.slow) for v in OLDER_MLX_LM), "installed"]
-)
-def test_release_of_mlx_lm_equals_reference(version, tmp_path, record_property):
-    env = {"PYTHONPATH": installed(f"mlx-lm=={version}")} if version in OLDER_MLX_LM else {}
-    version = version if env else metadata.version("mlx-lm")
-    for results in cluster.launch(
-        2, mlx_lm_on_a_real_rank, tmp_path, version, env=env, deadline=500
-    ):
+def test_release_of_mlx_lm_equals_reference(tmp_path, record_property):
+    version = metadata.version("mlx-lm")
+    for results in cluster.launch(2, mlx_lm_on_a_real_rank, tmp_path, deadline=500):
         assert list(results.values()) == [None] * 4, results
     record_property("compatibility", ["Trainers", f"mlx-lm {version}", WORKS])
 
