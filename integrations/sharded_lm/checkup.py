@@ -23,7 +23,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from sharded_lm import lora, plan
 from sharded_lm.head.loss import loss
 from sharded_lm.planning.planner import MARGIN, Planner
-from sharded_optim.integration import size_text
+from sharded_optim.integration import can_read_graphs, size_text
 from sharded_optim.testing import rehearse
 
 # As a share of stock's loss, or of its gradient for a tensor. Only the order of sums may differ.
@@ -87,6 +87,8 @@ def check_loss(size: Size) -> Finding:
 
 def check_plan(size: Size) -> Finding:
     """Of two steps of `sharded_lm.lora`, with its loading and saving."""
+    if not can_read_graphs():
+        return "plan", "warning", "the graphs of this MLX release cannot be read, so none is made"
     with tempfile.TemporaryDirectory() as folder:
         flags = _write_job(Path(folder), size)
         args = plan.parse([*flags, "--ranks=1"])

@@ -1,7 +1,7 @@
 """Checks, in about a millisecond, that the installed MLX behaves as this package relies on.
 
 These are for what has no way round it, so a failure is a refusal. What does have one is probed
-where it is used: see "What we rely on inside MLX" in `docs/architecture.md`.
+where it is used: see "What we rely on" in `docs/architecture.md`.
 """
 
 import copy
@@ -15,7 +15,7 @@ from mlx.nn import Dropout, Module
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_map
 
-from .arrays import identity, random_words, same_buffer, set_random_key, writable
+from .arrays import identity, random_key, random_words, same_buffer, set_random_key, writable
 from .formulas import formula
 from .handles import MlxChanged, as_subclass
 from .history import SOURCE_MARK, History, mark_source
@@ -102,6 +102,20 @@ def _restores_key() -> bool:
     return random_words() == words
 
 
+def _draws_from_the_key() -> bool:
+    """A draw replaces the key's object, and is repeated once the old value is assigned to it."""
+    words, key = random_words(), random_key()
+    before = copy.copy(key)
+    try:
+        is_steady = random_key() is key
+        first = mx.random.uniform()
+        has_moved = random_key() is not key
+        random_key()[...] = before
+        return is_steady and has_moved and mx.random.uniform().item() == first.item()
+    finally:
+        set_random_key(words)
+
+
 def _shares_memory() -> bool:
     array = mx.array([1, 2], mx.uint8)
     writable(array)[0] = 3
@@ -156,6 +170,7 @@ _FOR_TRAINING: dict[str, Callable[[], bool]] = {
     "Unmapped": _is_not_copied,
     "identity": _shows_edits,
     "set_random_key": _restores_key,
+    "random_key": _draws_from_the_key,
     "row": _row_is_a_view,
     "paced": _paces_without_copying,
     "formula": _tells_elementwise,

@@ -235,7 +235,8 @@ def _disagreement(
             return (
                 f"The ranks are doing different things: rank 0 is at {activities[0]}, rank {rank} "
                 f"at {activity}. Give every rank the same number of batches and the same calls. "
-                "To use the model on one rank, do so inside `with optimizer.gathered():`."
+                "To use the model on one rank, do so inside `with optimizer.gathered():`. To let "
+                "ranks with adapters generate answers of unlike lengths, use offload='frozen'."
             )
     for rank, schedule in enumerate(schedules):
         if schedule != schedules[0]:

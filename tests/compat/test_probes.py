@@ -3,6 +3,7 @@
 Each test changes MLX as a release might, and leaves our own code as it is.
 """
 
+import copy
 import functools
 import io
 from types import SimpleNamespace
@@ -79,6 +80,16 @@ def seeds_are_mixed(patch):
     wrap(patch, mx.random, "seed", lambda real, seed: real(seed ^ 1))
 
 
+def the_random_state_is_a_copy(patch):
+    real = mx.random.state
+
+    class Copies:
+        def __getitem__(self, index):
+            return copy.copy(real[index])
+
+    patch.setattr(mx.random, "state", Copies())
+
+
 def slices_copy(patch):
     wrap(patch, mx.array, "__getitem__", lambda real, array, key: real(array, key) + 0)
 
@@ -140,6 +151,7 @@ CHANGES = {
     "Unmapped": tree_map_makes_plain_tuples,
     "identity": assignment_writes_into_the_buffer,
     "set_random_key": seeds_are_mixed,
+    "random_key": the_random_state_is_a_copy,
     "row": slices_copy,
     "paced": depends_copies,
     "formula": export_renames_its_events,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm import load
 
-from sharded_lm import fuse, generate, lora
+from sharded_lm import checkup, fuse, generate, lora, plan
 from sharded_optim import ShardedOptimizer
 from sharded_optim.compat import loads
 from sharded_optim.distributed import selftest
@@ -52,6 +52,14 @@ def test_a_model_of_three_budgets_trains_from_the_disk_within_one(tmp_path, caps
     assert peak <= budget < peak_in_memory
     for name, weight in want.items():
         np.testing.assert_allclose(got[name], weight, atol=1e-6)
+
+
+def test_the_plan_and_the_doctor_give_the_true_reason(tmp_path):
+    model = write_model(tmp_path, num_hidden_layers=1)
+    with pytest.raises(SystemExit, match="cannot read the graphs of this MLX release"):
+        plan.main(["--model", str(model), "--tflops", "1", "--num-layers", "1"])
+    _, verdict, text = checkup.check_plan(checkup._SMALL)
+    assert verdict == "warning" and "cannot be read" in text
 
 
 def lose_the_guards():

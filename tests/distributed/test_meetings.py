@@ -2,9 +2,11 @@
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx.optimizers as optim
 import numpy as np
 import pytest
 
+from sharded_optim import ShardedOptimizer
 from tests.distributed.common import NO_KERNELS, REAL_BACKENDS, Job, failure_of, this_rank
 from tests.support import cluster, models, parity
 
@@ -74,6 +76,23 @@ def generates_more_when_gathered():
     job.step()
 
 
+def generates_more_from_the_disk():
+    def adapted():
+        return models.tuned(models.llama(layers=1), "lora")
+
+    def logits(model):
+        return [np.array(model(mx.arange(1, n + 2)[None])) for n in range(1 + 3 * this_rank())]
+
+    model = adapted()
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, offload="frozen", offload_dir="scratch")
+    for got, want in zip(logits(model), logits(adapted()), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-6)
+    gradients = nn.value_and_grad(model, lambda: model(mx.arange(4)[None]).mean())()[1]
+    optimizer.update(model, nn.average_gradients(gradients))
+    mx.eval(model.state, optimizer.state)
+    return optimizer.step.item()
+
+
 def fails_when_gathered():
     def divide():
         with job.optimizer.gathered():
@@ -96,6 +115,7 @@ def play():
         "alone": calls_alone,
         "more": generates_more,
         "gathered": generates_more_when_gathered,
+        "from the disk": generates_more_from_the_disk,
         "fails": fails_when_gathered,
         "out 1": lambda: runs_out(stage=1),
         "out 2": lambda: runs_out(stage=2),
@@ -124,10 +144,12 @@ def test_calling_the_model_on_one_rank_is_a_named_error(told):
 def test_generating_more_tokens_on_one_rank_is_a_named_error(told):
     for message in told["more"]:
         assert "rank 0 is at a training step, rank 1 at a forward pass" in message
+        assert "offload='frozen'" in message
 
 
-def test_generating_more_tokens_on_one_rank_works_when_gathered(told):
+def test_generating_more_tokens_on_one_rank_works_when_gathered_or_from_the_disk(told):
     assert told["gathered"] == [None, None]
+    assert told["from the disk"] == [1, 1]
 
 
 def test_an_exception_inside_gathered_reaches_the_other_ranks(told):
