@@ -33,9 +33,12 @@ from .distributed.selftest import link_rate
 from .distributed.watchdog import die_soon
 from .errors import DoesNotFit, RankWarning, warn
 from .gather.foldable import side_by_side, tile_tokens_of, why_not_side_by_side
+from .gather.functional.blueprint import Blueprint, empty_module, plain_class
+from .gather.functional.call import Call
+from .gather.functional.effects import Impure, drawing_from
+from .gather.known import Known, class_names, treats_tokens_alone
 from .gather.proxies import as_call_of, engine_of
-from .gather.replay import plain_class
-from .gather.tiles.proof import proofs_are_assumed, proofs_assumed
+from .gather.tiles.trial import trials_assumed
 from .layout import surroundings
 from .layout.partition import Partition
 from .optimizer import ShardedOptimizer
@@ -66,6 +69,8 @@ from .state.sync import StepListener
 
 __all__ = [
     "FOR_RUNNING",
+    "Blueprint",
+    "Call",
     "Cluster",
     "CompileOff",
     "Costs",
@@ -73,6 +78,8 @@ __all__ = [
     "Estimate",
     "Forecast",
     "Handle",
+    "Impure",
+    "Known",
     "Locator",
     "MemoryLimit",
     "Partition",
@@ -91,11 +98,14 @@ __all__ = [
     "as_call_of",
     "can_read_graphs",
     "check_mlx_for_the_disk",
+    "class_names",
     "costs",
     "declared",
     "depends",
     "die_soon",
+    "drawing_from",
     "drop_buffer",
+    "empty_module",
     "files",
     "finish_loads",
     "first_that_fits",
@@ -110,8 +120,7 @@ __all__ = [
     "paced",
     "plain_class",
     "progress",
-    "proofs_are_assumed",
-    "proofs_assumed",
+    "trials_assumed",
     "random_key",
     "random_words",
     "set_random_key",
@@ -122,6 +131,7 @@ __all__ = [
     "tile_tokens_of",
     "tracing",
     "traffic_of",
+    "treats_tokens_alone",
     "unfused_attention",
     "uninterrupted",
     "unused_memory",
@@ -136,11 +146,19 @@ __all__ = [
 
 
 def wrap_as_planned(
-    optimizer: Optimizer, model: Module, keywords: Mapping[str, Any], kept: Collection[str]
+    optimizer: Optimizer,
+    model: Module,
+    keywords: Mapping[str, Any],
+    kept: Collection[str],
+    user_set_tiles: bool = False,
 ) -> ShardedOptimizer:
-    """`ShardedOptimizer(optimizer, model, **keywords)`, keeping the buckets that a plan names."""
+    """`ShardedOptimizer(optimizer, model, **keywords)`, keeping the buckets that a plan names.
+
+    Unless `user_set_tiles`, `tile_tokens` is the plan's choice, and cuts only known modules.
+    """
     wrapped = ShardedOptimizer.__new__(ShardedOptimizer)
     wrapped._wrap(optimizer, model, None, declared.with_defaults(keywords), kept)
+    wrapped._sharding.plan.user_set_tiles = user_set_tiles
     return wrapped
 
 

@@ -17,6 +17,7 @@ from mlx_lm.tuner import trainer
 from sharded_lm import lora
 from sharded_lm.training.reports import Reports
 from sharded_optim.distributed.collectives import Collectives
+from sharded_optim.gather.functional.effects import Effects
 from sharded_optim.testing import rehearse
 from tests.support import cluster, models
 from tests.support.parity import wrap
@@ -106,7 +107,7 @@ def test_gathered_weights_and_whole_gradients_do_not_pile_up_with_depth(kind):
 
 
 def test_the_depth_check_notices_weights_that_are_not_released(monkeypatch):
-    monkeypatch.setattr("sharded_optim.gather.layers.is_replayable", lambda *_: False)
+    monkeypatch.setattr(Effects, "found", lambda _: "no layer can be replayed")
     assert growth_with_depth(3, "lora") > 8
 
 

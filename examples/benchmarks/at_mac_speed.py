@@ -27,7 +27,7 @@ from sharded_lm.planning import auto
 from sharded_lm.training.reports import Reports
 from sharded_lm.training.run import Run
 from tests.support.cluster import ROOT
-from tests.support.skipping import SKIPPING, assume_proofs
+from tests.support.skipping import SKIPPING, skip_checks
 from tests.support.tiny_model import write_model
 
 MARK = "measured: "
@@ -164,7 +164,7 @@ def on_a_rank(flags, choice):
 
 def main(jobs):
     if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
-        assume_proofs()
+        skip_checks()
     _ = len(b"x" * int(os.environ.get("HEAP", 0)))
     for job in jobs:
         on_a_rank(*job)

@@ -21,7 +21,7 @@ from sharded_lm import lora, plan
 from sharded_lm.planning import auto
 from sharded_lm.planning.planner import MARGIN, Choice, Planner
 from tests.support import cluster
-from tests.support.skipping import SKIPPING, assume_proofs
+from tests.support.skipping import SKIPPING, skip_checks
 from tests.support.tiny_model import write_model
 
 TOLERANCE = 0.1
@@ -77,7 +77,7 @@ class Job:
 
 def train(flags):
     """On a rank: the run's choice, and the peak of the whole command, with loading and saving."""
-    assume_proofs()
+    skip_checks()
     settled, settle = [], auto.settle
     auto.settle = lambda *arguments: settled.append(settle(*arguments)) or settled[0]
     lora.run(flags)

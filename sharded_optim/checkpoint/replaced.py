@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn import Module
 
-from ..gather.replay import with_arrays
+from ..gather.functional.blueprint import Blueprint
 from ..layout.pieces import Tensor
 from ..layout.units import Param, modules_of
 from ..state.store import Store
@@ -56,19 +56,14 @@ class Replacer:
         outline = made_from(lambda param: mx.zeros(param.shape, param.dtype))
         return [replace(entry, read=partial(read, key)) for key, entry in outline.items()]
 
-    def _copy(self, node: Any, value_of: Callable[[Param], mx.array]) -> Any:
-        """`node` and all below it without proxies, holding `value_of` each parameter."""
-
-        def child(key: Any, value: Any) -> Any:
-            param = self._params.get((id(node), key))
-            return value_of(param) if param else self._copy(value, value_of)
-
-        if isinstance(node, list):
-            return [child(index, value) for index, value in enumerate(node)]
-        if not isinstance(node, dict):
-            return node
-        children = {key: child(key, value) for key, value in dict.items(node)}
-        return with_arrays(node, children) if isinstance(node, Module) else children
+    def _copy(self, module: Module, value_of: Callable[[Param], mx.array]) -> Any:
+        """`module` and all below it without proxies, holding `value_of` each parameter."""
+        blueprint = Blueprint(module)
+        arrays = blueprint.pop_arrays()
+        for index, hole in enumerate(blueprint.holes):
+            if param := self._params.get((id(hole.module), hole.key)):
+                arrays[index] = value_of(param)
+        return blueprint.build(arrays)
 
     def _whole(self, param: Param) -> mx.array:
         store, bucket = self._store, self._buckets[param]

@@ -14,7 +14,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -161,26 +161,38 @@ def nearest_behind(
 
     The search does not pass the operation `before`.
     """
+
+    def is_wanted(record: _Record, label: str) -> bool:
+        return bool(label) and wanted(label, _stream_of(record.primitive))
+
+    return list(_search(outputs, is_wanted, before))
+
+
+def numbers_behind(outputs: Sequence[mx.array], before: str) -> list[mx.array]:
+    """The scalars, such as Python's numbers, that enter behind `outputs` and after `before`."""
+    return list(_search(outputs, lambda record, label: not (label or record.value().shape), before))
+
+
+def _search(
+    outputs: Sequence[mx.array], is_wanted: Callable[[_Record, str], bool], before: str
+) -> Iterator[mx.array]:
+    """An array that no operation will compute has the label ""."""
     layout = _layout()
     labels = _primitive_labels(outputs)
     pending = list(map(handle_of, outputs))
     seen: set[bytes] = set()
-    found = []
     while pending:
         handle = pending.pop()
         if handle in seen:
             continue
         seen.add(handle)
         record = _Record(handle, layout)
-        if not record.primitive:
-            continue
         # Only an operation that MLX itself has listed has a label, so this is a live node.
-        label = labels[record.primitive]
-        if wanted(label, _stream_of(record.primitive)):
-            found.append(array_of(handle))
-        elif label != before:
+        label = labels[record.primitive] if record.primitive else ""
+        if is_wanted(record, label):
+            yield array_of(handle)
+        elif label and label != before:
             pending += record.inputs()
-    return found
 
 
 def _node_of(handle: bytes) -> int:

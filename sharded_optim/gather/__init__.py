@@ -8,6 +8,7 @@
 - `layers` arranges each layer's `replay` in backward, and `lookup` serves embeddings.
 - `tiles` calls blocks a few tokens at a time, and `folding` sends several micro-batches through
   them together, if the model is `foldable`.
+- `functional` calls a module with other arrays, and `known` lists the modules that may be cut.
 - `backward` reduce-scatters the gradients.
 
 `edits`, `rebinding` and `spoiled` catch changes to the weights, `scaling` serves float16, and

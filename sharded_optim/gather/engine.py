@@ -21,13 +21,13 @@ from ..state.sync import StepListener, StepSync
 from .backward import BackwardPass
 from .calls import Calls
 from .folding import Fold
+from .functional.call import Method, call
 from .layers import Layers
 from .lookup import Lookups
 from .modules import ModuleMap
 from .opening import OpenUnits
 from .passes import Passes
 from .rebinding import refusal
-from .replay import Method, call
 from .scaling import scaled_call
 from .tiles.blocks import NOT_TILED, Tiles
 
@@ -46,8 +46,8 @@ class Engine(StepListener):
         self.passes = passes = Passes(store, code, sync)
         self.fold = fold = Fold(calls)
         self.units = units = OpenUnits(modules, calls, passes, fold, store)
-        tile_tokens = store.plan.tile_tokens
-        self.tiles = Tiles(tile_tokens, modules, passes, units, fold) if tile_tokens else None
+        plan = store.plan
+        self.tiles = Tiles(plan, modules, passes, units, fold) if plan.tile_tokens else None
         self.layers = Layers(modules, calls, passes, units)
         self.lookups = Lookups(modules, passes, units, self.layers, store, self.read)
         self._read_only = guard(lambda: sync.refuse(refusal("This weight")), has_values=True)

@@ -1,18 +1,15 @@
 """Running a model's forward passes side by side, and finding out first whether they may."""
 
-import copy
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import mlx.core as mx
 from mlx.nn import Module
 
-from ..compat.arrays import identity, random_key
 from ..layout.surroundings import code_in, surroundings_of
 from ..layout.units import modules_of
-from ..plan.rules import STATE_KEY
+from .functional.blueprint import Blueprint, plain_class
+from .functional.effects import Effects
 from .proxies import engine_of
-from .replay import plain_class
 
 T = TypeVar("T")
 
@@ -45,18 +42,18 @@ def why_not_side_by_side(model: Module, forward: Callable[[], object]) -> str:
     surroundings = surroundings_of(code)
     if surroundings.unknown:
         return f"it reads `{surroundings.unknown}`, which may change unseen"
-    before, key = _contents(modules), copy.copy(random_key())
     engine.settle()
+    blueprint = Blueprint(engine.model)
+    effects = Effects(engine.model, blueprint, blueprint.pop_arrays(), surroundings, may_draw=True)
     engine.tiles.always_notes_obstacles = True
     try:
         with engine.store.comm.chain.aside(), engine.calls.calling(engine.model, []):
             forward()
-        stores = _contents(modules) != before or not surroundings.unchanged()
+        effect = effects.found()
     finally:
         engine.tiles.always_notes_obstacles = False
         engine.reset()
-        surroundings.put_back()
-        random_key()[...] = key
+        effects.undo()
         for module, entries, attributes in held:
             dict.clear(module)
             dict.update(module, entries)
@@ -65,17 +62,4 @@ def why_not_side_by_side(model: Module, forward: Callable[[], object]) -> str:
     if engine.tiles.obstacles:
         unit, obstacle = next(iter(engine.tiles.obstacles.items()))
         return f"{unit} is not tiled: {obstacle}"
-    return "its forward pass stores values" if stores else ""
-
-
-def _contents(modules: list[Any]) -> list[Hashable]:
-    def described(value: Any) -> Hashable:
-        if isinstance(value, mx.array):
-            return identity(value)
-        if type(value) in (list, tuple):
-            return tuple(map(described, value))
-        if type(value) is dict:
-            return tuple((key, described(item)) for key, item in value.items() if key != STATE_KEY)
-        return id(value)
-
-    return [described([dict(dict.items(module)), vars(module)]) for module in modules]
+    return effect

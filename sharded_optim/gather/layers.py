@@ -1,6 +1,5 @@
 """Calling a layer so that its backward takes regathered weights, and forward's can be freed."""
 
-from copy import copy
 from typing import Any
 
 from mlx.nn import Module
@@ -9,10 +8,13 @@ from ..compat.arrays import is_float
 from ..compat.transforms import Arrays, with_vjp
 from ..layout.units import Param
 from .calls import Calls
+from .functional.blueprint import Blueprint
+from .functional.call import Call, Method, call
+from .functional.effects import Impure
 from .modules import ModuleMap
 from .opening import OpenUnit, OpenUnits
 from .passes import Passes
-from .replay import Method, Replay, SideEffects, call, is_replayable, members
+from .replay import replay
 
 
 class Layers:
@@ -53,9 +55,7 @@ class Layers:
         has_failed = not self._replayable.get(method, True)
         # Its children may then be replayed by themselves, and the first of them opens the unit.
         left_to_children = has_failed and id(module) not in self._modules.proxied
-        if not weights or first_input is None or left_to_children:
-            return call(method, module, arguments)
-        if not is_replayable(module, arguments):
+        if not self._modules.is_layer(module) or first_input is None or left_to_children:
             return call(method, module, arguments)
 
         opened = self._units.get(weights[0].unit)
@@ -71,32 +71,36 @@ class Layers:
     def _record(
         self, method: Method, module: Module, arguments: dict[Any, Any], opened: OpenUnit
     ) -> Any:
-        replay, parts = Replay(method, module, arguments), members(module)
-        # `x += y` changes the Python object, so the inputs are noted first.
-        inputs = [copy(arguments[key]) for key in replay.argument_keys]
-        effects, events = SideEffects(module, replay.surroundings), self._calls.events
+        try:
+            again = Call(method, Blueprint(module), arguments)
+        except Impure:
+            return call(method, module, arguments)
+        # These are copies, since `x += y` in the layer would change the Python object.
+        inputs, weights = again.arguments.pop_arrays(), again.module.pop_arrays()
+        proxied = self._modules.proxied_in(again.module)
+        effects, events = again.effects_on(module, weights), self._calls.events
         outer = self.recording, self.takes_views
         # Copies until the method has proved replayable, or backward might keep a whole piece.
         self.recording, self.takes_views = module, method in self._replayable
         try:
             out = call(method, module, arguments)
-            pure = events == self._calls.events and effects.none() and not self.was_edited(module)
+            alone = events == self._calls.events
+            pure = alone and not effects.found() and not self.was_edited(module)
             self._replayable[method] = pure and is_float(out)
             if not self._replayable[method]:
                 return out  # Running it again might give another result.
-            weights = [parts[name][key] for name, key in replay.slots]
+            for index, param in proxied.items():
+                weights[index] = param.container[param.key]
         finally:
             self.recording, self.takes_views = outer
-        own, count = self._modules.layer_weights(module), len(inputs)
-        unit, number = opened.unit, opened.number
+        count, unit, number = len(inputs), opened.unit, opened.number
 
         def vjp(primals: Arrays, cotangents: Arrays) -> Arrays:
             weights = list(primals[count:])
             if not self._units.is_latest(number):
                 wholes = self._units.regather(unit, number, cotangents[0])
-                for index, slot in enumerate(replay.slots):
-                    if slot in own:
-                        weights[index] = wholes[own[slot]]
-            return replay.vjp(primals[:count], weights, cotangents[0])
+                for index, param in proxied.items():
+                    weights[index] = wholes[param]
+            return replay(again, primals[:count], weights, cotangents[0])
 
         return with_vjp([*inputs, *weights], [out], vjp)[0]

@@ -10,11 +10,12 @@ from ..compat.library import indexes_rows, is_lookup
 from ..compat.transforms import Arrays, with_vjp
 from ..layout.units import Param
 from ..state.store import Store
+from .functional.blueprint import Blueprint, plain_class
+from .functional.call import Method
 from .layers import Layers
 from .modules import ModuleMap
 from .opening import OpenUnits
 from .passes import Passes
-from .replay import Method, plain_class, with_arrays
 
 
 class Lookups:
@@ -81,7 +82,10 @@ class Lookups:
             for (key, param), own in zip(tables.items(), rows)
         }
         in_order = mx.arange(flat.size).reshape(indices.shape)
-        out: mx.array = method(with_arrays(module, short), in_order)
+        blueprint = Blueprint(module)
+        held = zip(blueprint.holes, blueprint.pop_arrays())
+        arrays = [short.get(hole.key, array) for hole, array in held]
+        out: mx.array = method(blueprint.build(arrays), in_order)
         return out
 
     def _beside_a_tied_head(self, module: Module, indices: mx.array) -> mx.array | None:

@@ -5,7 +5,10 @@ from mlx.nn import Module
 
 from ..layout.units import Param, modules_of
 from ..plan.buckets import Bucket, Plan
-from .replay import Slot, members
+from .functional.blueprint import Blueprint
+
+# An array of a layer: the name of the child that holds it, or "" for the layer's own, and its key.
+Slot = tuple[str, str]
 
 
 class ModuleMap:
@@ -29,6 +32,7 @@ class ModuleMap:
         modules = modules_of(model)
         self._units = {id(module): path for path, module in modules.items() if path in self.buckets}
         self._layers = {id(module): self._find_weights(module) for module in modules.values()}
+        self._flat = {id(m) for m in modules.values() if self._layers[id(m)] and _is_flat(m)}
         self._blocks = set()
         if plan.tile_tokens:
             units = (module for path, module in modules.items() if path and path in self.buckets)
@@ -42,6 +46,10 @@ class ModuleMap:
         """Whether it is a unit that is to be tiled. A lone layer, such as a head, is not."""
         return id(module) in self._blocks
 
+    def is_layer(self, module: Module) -> bool:
+        """Whether it has `layer_weights`, and no modules below its children."""
+        return id(module) in self._flat
+
     def unit_of(self, module: Module) -> str | None:
         """The module's path, if it is a unit."""
         return self._units.get(id(module))
@@ -50,15 +58,29 @@ class ModuleMap:
         """The weights behind proxies, if `module` is a layer that lies within one unit."""
         return self._layers.get(id(module), {})
 
+    def proxied_in(self, blueprint: Blueprint) -> dict[int, Param]:
+        """By the index of its hole, each weight for which the blueprint has a placeholder."""
+        params = (self.proxied.get(id(hole.module), {}).get(hole.key) for hole in blueprint.holes)
+        return {index: param for index, param in enumerate(params) if param}
+
     def _find_weights(self, module: Module) -> dict[Slot, Param]:
         if not any(isinstance(value, mx.array) for value in module.values()):
             return {}
         found = {}
-        for name, member in members(module).items():
+        for name, member in _members(module).items():
             for key, param in self.proxied.get(id(member), {}).items():
                 found[name, key] = param
         units = {param.unit for param in found.values()}
         return found if len(units) == 1 else {}
+
+
+def _members(layer: Module) -> dict[str, Module]:
+    """The layer itself, under the name "", and its children."""
+    return {"": layer} | {k: v for k, v in dict.items(layer) if isinstance(v, Module)}
+
+
+def _is_flat(module: Module) -> bool:
+    return set(map(id, Blueprint(module).modules)) <= set(map(id, _members(module).values()))
 
 
 def _has_inner_weights(module: Module) -> bool:

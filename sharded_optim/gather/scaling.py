@@ -17,7 +17,7 @@ from ..compat.arrays import is_float
 from ..compat.transforms import Arrays, with_vjp
 from ..plan.rules import STATE_KEY
 from .backward import BackwardPass
-from .replay import Method, call
+from .functional.call import Method, call
 
 _OPAQUE = (str, int, float, type, ModuleType, Optimizer)
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from mlx.nn import Module
 
 from ..layout.units import Param
-from .replay import plain_class
+from .functional.blueprint import plain_class
 
 _REFUSED = ("__call__", "parameters", "trainable_parameters", "save_weights")
 

@@ -9,6 +9,7 @@ import copy
 import dis
 import enum
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import is_dataclass
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
@@ -31,6 +32,7 @@ _CACHED: Any = type(functools.cache(abs))
 _IMMUTABLE_TYPE = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`
 _ABSENT = object()
 _REMEMBERED = 256
+_OUR_PACKAGE, *_ = __name__.split(".")
 
 
 class _Slot(NamedTuple):
@@ -66,6 +68,8 @@ class _Slot(NamedTuple):
 class _Names(NamedTuple):
     mentioned: frozenset[str]
     globals: frozenset[str]
+    # The globals that it uses only as in `isinstance(x, Name)`, which runs none of their code.
+    tested: frozenset[str]
     imports: bool
 
 
@@ -74,15 +78,33 @@ def _names_in(code: CodeType) -> _Names:
     instructions = list(dis.get_instructions(code))
     # A string may be meant for `getattr`.
     mentioned = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
-    used = {i.argval for i in instructions if i.opname.endswith("_GLOBAL")}
+    tests = _in_type_tests(instructions)
+    tested = {i.argval for i in tests}
+    used = {i.argval for i in instructions if i.opname.endswith("_GLOBAL") and i not in tests}
     imports = any(i.opname == "IMPORT_NAME" for i in instructions)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             names = _names_in(inner)
             mentioned |= names.mentioned
             used |= names.globals
+            tested |= names.tested
             imports |= names.imports
-    return _Names(frozenset(filter(str.isidentifier, mentioned)), frozenset(used), imports)
+    identifiers = frozenset(filter(str.isidentifier, mentioned))
+    return _Names(identifiers, frozenset(used), frozenset(tested - used), imports)
+
+
+def _in_type_tests(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+    """The loads of `A` and `B` in each `isinstance(x, A)` or `isinstance(x, (A, B))`."""
+    found = []
+    for start, first in enumerate(instructions):
+        if (first.opname, first.argval) != ("LOAD_GLOBAL", "isinstance"):
+            continue
+        subject, *rest = instructions[start + 1 :]
+        loads = list(itertools.takewhile(lambda i: i.opname == "LOAD_GLOBAL", rest))
+        then = next(i for i in rest[len(loads) :] if i.opname not in ("BUILD_TUPLE", "PRECALL"))
+        if subject.opname.startswith("LOAD_FAST") and (then.opname, then.arg) == ("CALL", 2):
+            found += loads
+    return found
 
 
 class Surroundings:
@@ -90,11 +112,13 @@ class Surroundings:
 
     `methods` are the names by which the classes will be entered, and `names` are all that the code
     mentions. `unknown` names something within reach that could change unseen, such as a dict, an
-    array or an object. It is empty if there is no such thing.
+    array or an object. It is empty if there is no such thing. `packages` are those in which the
+    functions within reach were written.
     """
 
     def __init__(self, roots: Iterable[Any], methods: Iterable[str] = ()) -> None:
         self.unknown = ""
+        self.packages: set[str] = set()
         self._slots: dict[tuple[int, str], _Slot] = {}
         self._seen: set[Hashable] = set()
         self._classes: list[type] = []
@@ -141,6 +165,14 @@ class Surroundings:
         if value is not _ABSENT:
             self._visit(value, name, mentioned)
 
+    def _note_tested(self, owner: dict[str, Any], name: str, mentioned: frozenset[str]) -> None:
+        """A class that is only tested for is not entered. Other code may still use that name."""
+        value = owner.get(name)
+        if isinstance(value, type):
+            self._slots[id(owner), f"isinstance {name}"] = _Slot(owner, name, value)
+        else:
+            self._note(owner, name, mentioned)
+
     def _visit(self, value: Any, name: str, mentioned: frozenset[str]) -> None:
         """`mentioned` are the names in the function that got hold of `value`."""
         if isinstance(value, _INERT) or _is_builtin(value):
@@ -176,12 +208,18 @@ class Surroundings:
         if id(function) in self._seen:
             return
         self._seen.add(id(function))
+        package, *_ = function.__globals__.get("__name__", "").split(".")
+        if package == _OUR_PACKAGE:
+            return  # Our own wrappers change no result, and the planner's must not be seen.
+        self.packages.add(package)
         names = _names_in(function.__code__)
         self.names |= names.mentioned
         if names.imports or names.globals & _DYNAMIC:
             self.unknown = self.unknown or f"what {function.__name__} imports or looks up"
         for name in names.globals:
             self._note(function.__globals__, name, names.mentioned)
+        for name in names.tested:
+            self._note_tested(function.__globals__, name, names.mentioned)
         cells: tuple[CellType, ...] = function.__closure__ or ()
         for name, cell in zip(function.__code__.co_freevars, cells):
             self._note(cell, name, names.mentioned)

@@ -170,6 +170,8 @@ class Plan:
     params: list[Param]
     buckets: list[Bucket]
     tile_tokens: int | None = None
+    # A user who sets `tile_tokens` vouches that the rows of a batch do not affect each other.
+    user_set_tiles: bool = True
     budgets: Sequence[int] = ()  # By rank: the bytes that it was fitted into.
     units: dict[str, list[Bucket]] = field(init=False)
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -96,7 +96,7 @@ class Blocks:
         buckets = [bucket for bucket, found in owners.items() if not found & skipped]
         params = [p for p in plan.params if owner.get(id(p.container)) not in skipped]
         # The plan for the blocks that still run.
-        self.plan = Plan(plan.stage, plan.partition, params, buckets, plan.tile_tokens)
+        self.plan = replace(plan, params=params, buckets=buckets)
 
     def mark(self) -> None:
         for sample in self.samples:

@@ -51,11 +51,17 @@ Compile = Callable[[Any], tuple[Callable[..., Any], Any]]
 class Estimate:
     """Training `model` on `ranks` machines, without running it. Stage 0 shards nothing.
 
-    An update takes so many gradient `passes`.
+    An update takes so many gradient `passes`. `user_set_tiles` is as for `wrap_as_planned`.
     """
 
     def __init__(
-        self, model: Module, optimizer: Optimizer, ranks: int, options: Options, passes: int
+        self,
+        model: Module,
+        optimizer: Optimizer,
+        ranks: int,
+        options: Options,
+        passes: int,
+        user_set_tiles: bool = False,
     ) -> None:
         check_mlx()
         self._model, self._optimizer, self._passes = model, optimizer, passes
@@ -64,6 +70,7 @@ class Estimate:
         self._options = options if stage else with_defaults({"master_dtype": "model"})
         partition = Partition.of(ranks, self._options["shares"])
         self.plan = make_plan(params, optimizer, stage or 1, partition, self._options)
+        self.plan.user_set_tiles = user_set_tiles
         self.exact_stages = same_arithmetic(params, options)
         self.spills = any(bucket.state_on_disk for bucket in self.plan.buckets)
         self._end_of_pass = tag()

@@ -7,17 +7,22 @@ entries of `state/placeholders.py` decide.
 """
 
 import enum
+import math
 import re
 
 import mlx.core as mx
 
+from ..compat.graph import can_read_graphs, numbers_behind
 from ..compat.history import SOURCE_MARK, History, Node
-from ..compat.transforms import Arrays
+from ..compat.transforms import Arrays, value_of
 
 _RESHAPES = {"Reshape", "Flatten", "Unflatten", "Squeeze", "ExpandDims", "AsType", "Copy"}
 _PASSING = _RESHAPES | {"StopGradient", "Contiguous", "Negative", "Sum AllReduce"}
 _LINEAR = _PASSING | {"Add", "Subtract", "Multiply", "Divide", "Select", "Sum", "Concatenate"}
 _LINEAR |= {"AllGather"}
+_SIZE = "a gradient's size, which at these stages is not its parameter's"
+# A smaller whole number is more likely to be a loop's own, such as its count of micro-batches.
+_LEAST_TELLING_SIZE = 65
 
 
 class _Is(enum.Enum):
@@ -66,6 +71,8 @@ class Treatment:
             self.objection = "the values of model.parameters()"
         elif roles - {_Is.FREE, _Is.GRADIENT, _Is.NORM, _Is.TOTAL}:
             self.objection = self._first_wrong or "an elementwise product or test"
+        elif _Is.NORM in self._roles.values() and _uses_a_size(placeholders):
+            self.objection = _SIZE
 
     def _role(self, name: str) -> _Is:
         return self._roles.get(name, _Is.FREE)
@@ -179,9 +186,10 @@ class Treatment:
         base = self._back_through(first, {"Squeeze", "Sum", "Power"})
         if kind == "Power" and self._kind(base) == "Abs":
             return _Is.WRONG  # `mx.linalg.norm` of another order than 2.
-        # MLX takes a mean by multiplying a sum by a constant, here one over the wrong size.
+        # This is a mean of squares, so the constant is one of the wrong size.
         constant = not self._kind(self._back_through(node.inputs[-1], {"Broadcast"}))
-        if kind == "Multiply" and roles == [_Is.TOTAL, _Is.FREE] and constant:
+        if kind in ("Multiply", "Divide") and roles == [_Is.TOTAL, _Is.FREE] and constant:
+            self._first_wrong = self._first_wrong or _SIZE
             return _Is.WRONG
         return _Is.FREE if kind in ("Concatenate", "Broadcast") else _Is.NORM
 
@@ -217,3 +225,20 @@ class Treatment:
         while self._kind(name) in through:
             name = self._makers[name].inputs[0]
         return name
+
+
+def _uses_a_size(gradients: Arrays) -> bool:
+    """Whether the loop has brought in a number that can only have come from their sizes.
+
+    Python reads a size without any operation, so only that number shows it.
+    """
+    if not can_read_graphs():
+        return False
+    sizes = {gradient.size for gradient in gradients}
+    sizes.add(sum(gradient.size for gradient in gradients))
+    telling = [math.sqrt(size) for size in sizes if math.isqrt(size) ** 2 != size]
+    telling += [size for size in sizes if size % 2 and size >= _LEAST_TELLING_SIZE]
+    telling += [1 / number for number in telling]
+    # Backward hands out each gradient behind a `Depends`.
+    numbers = filter(None, map(value_of, numbers_behind(gradients, before="Depends")))
+    return any(math.isclose(found, one, rel_tol=1e-6) for found in numbers for one in telling)

@@ -14,7 +14,7 @@ import pytest
 from mlx_lm.models import switch_layers
 from mlx_lm.tuner import dora, lora
 
-from sharded_optim.gather.replay import plain_class
+from sharded_optim.gather.functional.blueprint import plain_class
 from sharded_optim.layout.surroundings import Surroundings, surroundings_of
 from tests.support.parity import assert_same_run, loop_run
 

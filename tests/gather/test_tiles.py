@@ -11,7 +11,7 @@ from mlx_lm.tuner.trainer import default_loss
 
 import sharded_lm
 from sharded_optim import ShardedOptimizer
-from sharded_optim.gather.tiles import proof, running
+from sharded_optim.gather.tiles import running, trial
 from sharded_optim.testing import rehearse, run_ranks
 from tests.support import cluster, models
 from tests.support.parity import assert_same_run, loop_run, trainer_run
@@ -168,8 +168,8 @@ def test_a_block_whose_rows_interact_is_not_cut_and_says_so(between, why):
     assert_same(got, stack_runs(between, 0))
 
 
-def test_without_the_proof_rows_that_interact_would_train_wrongly(monkeypatch):
-    monkeypatch.setattr(proof, "_prove", lambda *_: "")
+def test_without_the_trial_rows_that_interact_would_train_wrongly(monkeypatch):
+    monkeypatch.setattr(trial, "_compare", lambda *_: "")
     with pytest.raises(AssertionError):
         assert_same(stack_runs(MixesRows, 3, tile_tokens=14), stack_runs(MixesRows, 0))
 
@@ -194,7 +194,7 @@ def test_with_dropout_the_gradient_is_that_of_the_loss_that_was_drawn(tile_token
         return (before - after).item() / (1e-3 * optimizer.grad_norm.item() ** 2)
 
     assert fall_over_its_first_order_forecast() == pytest.approx(1, abs=0.01)
-    monkeypatch.setattr(running, "_drawing_from", lambda _, real=running._drawing_from: real(None))
+    monkeypatch.setattr(running, "drawing_from", lambda _, real=running.drawing_from: real(None))
     assert fall_over_its_first_order_forecast() != pytest.approx(1, abs=0.01)
 
 

@@ -94,6 +94,8 @@ HIDDEN = {
     "g[:, columns] = 0": on_table(lambda g: assigned(g, (slice(None), mx.array([4, 5])))),
     "largest entry": on_each(lambda g: 0.1 * g / mx.abs(g).max()),
     "mean square": on_each(lambda g: 0.1 * g * mx.rsqrt(mx.square(g).mean() + 1e-9)),
+    "squares over the size": on_each(lambda g: 0.1 * g * mx.rsqrt(g.square().sum() / g.size)),
+    "norm over the size's root": on_each(lambda g: g / (1 + mx.linalg.norm(g) / g.size**0.5)),
     "sum of magnitudes": on_each(lambda g: g / (1 + mx.abs(g).sum())),
     "norm of a part": on_each(lambda g: g / (1 + mx.linalg.norm(g[:2]))),
     "largest row": on_each(

@@ -3,7 +3,7 @@
 import contextlib
 
 from sharded_optim.distributed import selftest
-from sharded_optim.integration import proofs_assumed
+from sharded_optim.integration import trials_assumed
 from sharded_optim.state.status import Status
 
 # The delay lets the host queue ahead, as it does on a Mac.
@@ -11,9 +11,9 @@ SKIPPING = {"MLX_STANDIN_SKIP_ABOVE": "10000", "MLX_STANDIN_DELAY": "0.005"}
 _for_good = contextlib.ExitStack()
 
 
-def assume_proofs():
-    """For this whole process. Proofs and checks need values, and skipped kernels make none."""
-    _for_good.enter_context(proofs_assumed())
+def skip_checks():
+    """For this whole process. Trials and checks need values, and skipped kernels make none."""
+    _for_good.enter_context(trials_assumed())
     selftest._LENGTHS = (5, 5, 103, 5)
     flag = Status.flag
     Status.flag = lambda status, fault, found: flag(status, fault, found & False)

@@ -180,17 +180,14 @@ def test_weight_per_rank_is_caught_without_averaging_too(stage):
 
 
 def test_factor_computed_from_a_gradients_shape_needs_stage_one(record_property):
-    """The known gap: one factor per parameter, but not the one that the trainer meant."""
-
     def by_rms(a, b):
         return tree_map(lambda g: g * g.size**0.5 / mx.linalg.norm(g), averaged(a, b))
 
-    want, one, three = (trained(stage, by_rms, steps=1) for stage in (0, 1, 3))
-    assert_same_run(one, want)
-    with pytest.raises(AssertionError, match="off by"):
-        assert_same_run(three, want)
-    name = "A factor computed from a gradient's `.size` or shape"
-    result = "works at stage 1; wrong and not detected at stages 2 and 3: put it in the optimizer"
+    assert_same_run(trained(1, by_rms, steps=1), trained(0, by_rms, steps=1))
+    with pytest.raises(RuntimeError, match="a gradient's size"):
+        trained(3, by_rms, steps=1)
+    name = "A factor from the root mean square"
+    result = "works at stage 1; refused at the first update at stages 2 and 3"
     record_property("compatibility", ["Gradient treatments", name, result])
 
 

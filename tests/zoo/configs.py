@@ -17,7 +17,7 @@ VOCAB_SIZE = 64
 _WIDTH, _FFN, _EXPERT_FFN = 32, 48, 24
 _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 2, 4, 2, 8
 _EXPERTS, _TOP_K = 4, 2
-_WINDOW, _CONTEXT = 16, 128
+_WINDOW, _CONTEXT = 16, 1024
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 

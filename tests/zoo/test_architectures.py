@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 
-from sharded_optim.gather import layers
+from sharded_optim.gather.functional.effects import Effects
 from sharded_optim.testing import run_ranks
 from tests.support import cluster, models
 from tests.support.parity import assert_same_run, loop_run, trainer_run
@@ -143,7 +143,7 @@ def test_table_lists_every_architecture():
 def test_blocks_are_released_and_the_measure_notices_when_not(kind, monkeypatch):
     # The head, which backward needs at once, and the adapters are each a tenth of this model.
     assert released("llama", kind) > {"all": 0.85, "lora": 0.75}[kind]
-    monkeypatch.setattr(layers, "is_replayable", lambda *_: False)
+    monkeypatch.setattr(Effects, "found", lambda _: "no layer can be replayed")
     assert released("llama", kind) < 0.2
 
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx.nn import Module
 from mlx.nn.utils import checkpoint
 
-from sharded_optim.integration import plain_class, random_key
+from sharded_optim.integration import drawing_from, plain_class, random_key
 
 
 @contextlib.contextmanager
@@ -50,13 +50,3 @@ def _recomputed(call: Callable[..., Any]) -> Callable[..., Any]:
 
     vars(method)["recomputes"] = call  # Tiles then take this wrapper's place.
     return method
-
-
-@contextlib.contextmanager
-def drawing_from(key: mx.array) -> Iterator[None]:
-    now = copy.copy(random_key())
-    random_key()[...] = key
-    try:
-        yield
-    finally:
-        random_key()[...] = now

@@ -1,7 +1,7 @@
 """Losses that never hold all the logits.
 
-`twin` runs a model's own code for its head alone, and `proof` shows that this treats each token
-by itself and equals the model's `true_call`. `verdicts` has it proved again after a change, and
-`split` gives a head that has passed. `chunks` takes its gradients a few tokens at a time, for the
-mean `loss` and for the values `per_token`.
+`twin` calls a copy of a model for its head alone, with `hooks` in the place of the backbone, and
+`reach` finds the code that this runs. `separable` reads from the head's operations whether it
+treats each token alone. `split` gives a head that does, and otherwise the logits. `chunks` takes
+its gradients a few tokens at a time, for the mean `loss` and for the values `per_token`.
 """

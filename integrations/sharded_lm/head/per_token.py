@@ -10,25 +10,20 @@ import mlx.core as mx
 from mlx.nn import Module
 
 from sharded_lm.head.chunks import Chunks, cross_entropy, without_underflow
-from sharded_lm.head.split import Splitter
+from sharded_lm.head.split import Splitter, tell
 from sharded_lm.head.twin import Head
-from sharded_lm.head.verdicts import tell
 from sharded_optim.integration import as_call_of, depends, tracing, with_vjp
 
 # From the logits of some tokens, and those tokens' part of each column: a float32 value for each.
 Function = Callable[..., mx.array]
 
 _UNSEEN = "its head holds an object that may change unseen"
-_CHANGED = (
-    "The loss changed a setting of a model's head after it had asked for values per token, whose "
-    "gradient needs that head again. Put the setting back before the loss returns."
-)
 
 
 def token_logprobs(model: Module, tokens: mx.array) -> mx.array:
     """For `[B, L]` tokens, the `[B, L - 1]` log-probabilities of each next token, in float32.
 
-    They are differentiable, and all the logits are never held. For a model where it cannot prove
+    They are differentiable, and all the logits are never held. For a model where it cannot be sure
     that this gives the same result, it warns once and holds them.
     """
     _check("token_logprobs", tokens, least=2)
@@ -79,15 +74,12 @@ def _frozen_logits(
     head = found[0] if found else model(inputs)
     if not isinstance(head, Head):
         return mx.stop_gradient(head), lambda logits, _: logits
-    unchanged = split.watch()
-    if not unchanged():
+    if not split.repeatable:
         tell(model, _UNSEEN)
         return mx.stop_gradient(head.logits), lambda logits, _: logits
     weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
 
     def logits_of(hidden: mx.array, inputs: mx.array) -> mx.array:
-        if not unchanged():
-            raise RuntimeError(_CHANGED)
         logits: mx.array = head(hidden, inputs, weights)
         return logits
 
@@ -133,11 +125,10 @@ def _per_token(
         head = split(inputs)
         if not isinstance(head, Head):
             return function(head, *columns)
-        unchanged = split.watch()
-        if tracing() and not unchanged():
+        if tracing() and not split.repeatable:
             tell(model, _UNSEEN)
             return function(head.logits, *columns)
-        return _in_chunks(head, inputs, function, columns, models, unchanged)
+        return _in_chunks(head, inputs, function, columns, models)
 
     if not split.possible:
         return function(model(inputs), *columns)
@@ -151,7 +142,6 @@ def _in_chunks(
     function: Function,
     columns: Sequence[mx.array],
     models: int,
-    unchanged: Callable[[], bool],
 ) -> mx.array:
     def of_logits(parts: Sequence[mx.array]) -> Callable[[mx.array], mx.array]:
         return lambda logits: function(logits, *parts)
@@ -167,8 +157,6 @@ def _in_chunks(
     places = list(dict.fromkeys([*head.trainable, *head.multiplied]))
 
     def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
-        if not unchanged():
-            raise RuntimeError(_CHANGED)
         again, to_hidden = Chunks(head, inputs.size, models), []
         again.wait_for(cotangents[0])
         for hidden, own, *rest, cotangent in again.cut(primals[0], inputs, *columns, *cotangents):

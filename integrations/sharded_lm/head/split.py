@@ -1,64 +1,84 @@
 """A model's call, split into its backbone's output and a head that may be taken in chunks."""
 
-from collections.abc import Callable
+import weakref
 
 import mlx.core as mx
 from mlx.nn import Module
 
-from sharded_lm.head.proof import why_inseparable
+from sharded_lm.head.reach import HeadCode
+from sharded_lm.head.separable import why_inseparable
 from sharded_lm.head.true_call import true_logits
 from sharded_lm.head.twin import Head, backbone_of
-from sharded_lm.head.verdicts import HeadCode, tell, verdict
-from sharded_optim.integration import why_not_side_by_side
+from sharded_optim.integration import Impure, warn, why_not_side_by_side
 
 # Enough for the fused attention that a GPU would use. They are never computed.
 _TRIAL_TOKENS = 12
+# The ids of the models of which the user has been told, since a module cannot be hashed.
+_told: set[int] = set()
 
 
 class Splitter:
     """Unless it is `possible`, call the model in the usual way. The user has been told why."""
 
     def __init__(self, model: Module) -> None:
-        self._model = model
-        self._parts: tuple[Module, HeadCode] | None = None
+        self._code: HeadCode | None = None
         backbone = backbone_of(model)
         if backbone is None:
             tell(model, "its blocks are not in a module of their own")
             return
         code = HeadCode(model, backbone)
-        if unknown := code.surroundings.unknown:
-            tell(model, f"its head reads `{unknown}`, which may change or hold weights unseen")
+        if obstacle := code.obstacle():
+            tell(model, obstacle)
             return
-        self._parts = backbone, code
+        self._code = code
 
     @property
     def possible(self) -> bool:
-        return self._parts is not None
+        return self._code is not None
 
-    def watch(self) -> Callable[[], bool]:
-        """Gives whether the head's code and settings are sure to be as they are now."""
-        assert self._parts is not None
-        _, code = self._parts
-        settings = code.settings()
-        return lambda: code.surroundings.unchanged() and code.settings() == settings
+    @property
+    def repeatable(self) -> bool:
+        """Whether a head that is called again in backward is sure to be the same."""
+        return self._code is not None and self._code.is_repeatable()
 
     def __call__(self, inputs: mx.array) -> Head | mx.array:
-        """Inside `as_call_of`: the head or, if that fails its proof, all the logits.
+        """Inside `as_call_of`: the head or, if that cannot be taken in chunks, all the logits.
 
-        Every call takes the same way, whatever is known already. Ranks trace at different times,
-        and must gather the same units.
+        Nothing is remembered from call to call. Ranks trace at different times, and must gather
+        the same units.
         """
-        assert self._parts is not None
-        model, (backbone, code) = self._model, self._parts
-        head = Head(model, backbone, inputs)
-        if head.obstacle:
-            tell(model, head.obstacle)
-            return head.logits
-        if reason := verdict(model, head, code, why_inseparable):
-            tell(model, reason)
-            logits: mx.array = true_logits(head, head.hidden, inputs)
+        assert self._code is not None
+        model, backbone = self._code.model, self._code.backbone
+        head = Head(self._code, inputs)
+        logits: mx.array
+        try:
+            args, kwargs = head.backbone_arguments()
+        except Impure as why:
+            tell(model, f"before its blocks {why}")
+            logits = model(inputs)
             return logits
-        return head
+        hidden = backbone(*args, **kwargs)
+        try:
+            head.finish(hidden)
+        except Impure as why:
+            tell(model, f"in its head {why}")
+            logits = true_logits(model, backbone, hidden, inputs)
+            return logits
+        if not isinstance(hidden, mx.array) or hidden.shape[:2] != inputs.shape:
+            reason = "its backbone does not give one array of hidden states"
+        else:
+            reason = why_inseparable(head)
+        if reason:
+            tell(model, reason)
+        return head.logits if reason else head
+
+
+def tell(model: Module, reason: str) -> None:
+    """Say why the model gets the plain loss, once."""
+    if id(model) not in _told:
+        _told.add(id(model))
+        weakref.finalize(model, _told.discard, id(model))
+        warn(f"This model gets the plain loss, which holds all the logits, because {reason}.")
 
 
 def why_not_together(model: Module) -> str:

@@ -1,55 +1,23 @@
-"""The model's true call, on its own modules, with only the backbone's output given."""
+"""The model's true call, on its own modules, after its backbone has already run."""
 
-import contextlib
-import copy
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Module
 
-from sharded_lm.head.twin import Head, Place
-from sharded_optim.integration import plain_class, uninterrupted
 
+def true_logits(model: Module, backbone: Module, hidden: Any, inputs: mx.array) -> Any:
+    """The backbone's first call gives `hidden`. Any later one is real."""
+    usual, unused = type(backbone), [hidden]
 
-@contextlib.contextmanager
-def _of_class(module: Module, kind: type) -> Iterator[None]:
-    usual = type(module)
-    try:
-        object.__setattr__(module, "__class__", kind)
-        yield
-    finally:
+    def first_call(module: Module, *_: Any, **__: Any) -> Any:
         object.__setattr__(module, "__class__", usual)
+        return unused.pop()
 
-
-@contextlib.contextmanager
-def _holding(module: Module, key: str, weight: mx.array) -> Iterator[None]:
-    usual = dict.__getitem__(module, key)
+    kind = type(usual.__name__, (usual,), {"__call__": first_call})
     try:
-        dict.__setitem__(module, key, weight)
-        yield
+        object.__setattr__(backbone, "__class__", kind)
+        return model(inputs)
     finally:
-        dict.__setitem__(module, key, usual)
-
-
-def true_logits(head: Head, hidden: mx.array, inputs: mx.array) -> Any:
-    base, given = type(head.backbone), [hidden]
-    kind = type(base.__name__, (base,), {"__call__": lambda *_, **__: copy.copy(given[0])})
-    try:
-        with _of_class(head.backbone, kind):
-            return head.model(inputs)
-    finally:
-        given.clear()  # A class lasts until the garbage collector runs.
-
-
-def true_logits_with(
-    head: Head, hidden: mx.array, inputs: mx.array, weights: Mapping[Place, mx.array]
-) -> Any:
-    """With other weights too. No proxy is in place meanwhile, so nothing is gathered."""
-    with uninterrupted("a check of the loss"), contextlib.ExitStack() as stack:
-        modules = {id(module): module for module in Module.modules(head.model)}
-        for module in modules.values():
-            stack.enter_context(_of_class(module, plain_class(module)))
-        for (owner, key), weight in weights.items():
-            stack.enter_context(_holding(modules[owner], key, copy.copy(weight)))
-        return true_logits(head, hidden, inputs)
+        object.__setattr__(backbone, "__class__", usual)
+        unused.clear()  # A class lasts until the garbage collector runs.

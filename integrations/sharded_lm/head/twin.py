@@ -1,24 +1,20 @@
-"""A model's own code for its head, with the backbone and the weights stood in for."""
+"""A model's own code for its head, on a copy that has no blocks."""
 
 import copy
-import functools
-import gc
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
-from mlx.nn import Embedding, Linear, Module
+from mlx.nn import Module
 
-from sharded_optim.integration import is_mlx_method, plain_class, random_key
+from sharded_lm.head.hooks import Hooks
+from sharded_lm.head.reach import HeadCode
+from sharded_optim.integration import Blueprint, Call, Impure, plain_class
 
-# A weight, by its module's id and its key.
-Place = tuple[int, str]
-# The methods that multiply by a weight, whose gradient the loss can then sum in place.
-_PRODUCTS: dict[type, str] = {Linear: "__call__", Embedding: "as_linear"}
+# A weight: its module's id and its key, or None and its index if it lies in a list or a dict.
+Place = tuple[int | None, str | int]
 
 
 def backbone_of(model: Any) -> Module | None:
@@ -31,107 +27,54 @@ def backbone_of(model: Any) -> Module | None:
     return None
 
 
-def _holds_weights(value: Any, depth: int = 6) -> bool:
-    """Whether a container, a bound method or a closure leads to a module or an array."""
-    if isinstance(value, Module | mx.array):
-        return True
-    parts: Any = value if isinstance(value, list | tuple) else ()
-    if isinstance(value, dict):
-        parts = value.values()
-    elif isinstance(value, MethodType | partial | FunctionType | SimpleNamespace | CellType):
-        # Not a function's globals, which lead everywhere.
-        parts = [value.__closure__] if isinstance(value, FunctionType) else gc.get_referents(value)
-    return depth > 0 and any(_holds_weights(part, depth - 1) for part in parts)
-
-
-@dataclass
-class Twin:
-    """Plain copies of a model's modules, made as they are reached, with parts stood in for."""
-
-    backbone: Module
-    call_backbone: Callable[..., Any]
-    read: Callable[[Module, str], mx.array]
-    # `x @ module.weight.T`, in a `Linear` or a tied `Embedding`.
-    multiply: Callable[[Module, mx.array], mx.array]
-    # Whether the code stored something on a module. It would do so again for each chunk.
-    stores: bool = False
-    # Whether the code could reach a weight past the copies, which would then get no gradient.
-    escapes: bool = False
-
-    def of(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.of(item) for item in value]
-        if not isinstance(value, Module):
-            self.escapes |= _holds_weights(value)
-            return value
-        self.escapes |= _holds_weights(vars(value))
-        base = plain_class(value)
-        multiplies = base in _PRODUCTS and is_mlx_method(base, _PRODUCTS[base])
-        kind = _twin_class(base, value is self.backbone, multiplies)
-        twin = dict.__new__(kind)
-        dict.update(twin, dict.items(value))
-        object.__setattr__(twin, "__dict__", vars(value) | {"_twin": (self, value)})
-        return twin
-
-    def get(self, module: Module, key: str) -> Any:
-        value = dict.__getitem__(module, key)
-        return self.read(module, key) if isinstance(value, mx.array) else self.of(value)
-
-
-@functools.cache
-def _twin_class(base: Any, is_backbone: bool, multiplies: bool) -> Any:
-    class Copy(base):  # type: ignore[misc]
-        def __getitem__(self, key: str) -> Any:
-            twin, module = self._twin
-            return twin.get(module, key)
-
-        def get(self, key: str, default: Any = None) -> Any:
-            return self[key] if key in self._twin[1] else default
-
-        def __setattr__(self, key: str, value: Any) -> None:
-            twin, module = self._twin
-            twin.stores = True
-            setattr(module, key, value)
-            self.__dict__.update(vars(module))
-
-    def product(self: Any, x: mx.array) -> mx.array:
-        out: mx.array = self._twin[0].multiply(self._twin[1], x)
-        return out + self.bias if "bias" in self else out
-
-    if is_backbone:
-        Copy.__call__ = lambda self, *args, **kwargs: self._twin[0].call_backbone(*args, **kwargs)
-    elif multiplies:
-        setattr(Copy, _PRODUCTS[base], product)
-    return Copy
+class _AtBackbone(BaseException):
+    """Stops a copy's call where it calls the backbone. No `except Exception` of a model sees it."""
 
 
 class Head:
-    """One call of the model, split into the backbone's output and a function of that output."""
+    """One call of the model, split into the backbone's output and a function of that output.
 
-    def __init__(self, model: Module, backbone: Module, inputs: mx.array) -> None:
-        self.model, self.backbone = model, backbone
+    Ask for the `backbone_arguments`, call the real backbone with them, and give its output to
+    `finish`. Either may raise `Impure`, and then leaves no effect. Afterwards the head can be
+    called on other hidden states, and is as it was then, whatever the model has become.
+    """
+
+    def __init__(self, code: HeadCode, inputs: mx.array) -> None:
+        self.model, self._code, self.inputs = code.model, code, inputs
         self.weights: dict[Place, mx.array] = {}
         # The trainable weights that a layer multiplies by, and those used in any other way.
         self.multiplied: list[Place] = []
         self.trainable: list[Place] = []
-        self._outputs: list[tuple[Any, mx.array]] = []
-        twin = Twin(
-            backbone,
-            self._call_backbone,
-            partial(self._note, self.trainable),
-            lambda module, x: x @ self._note(self.multiplied, module, "weight").T,
-        )
+        self.hidden: Any = None
         # Lazy, so these are never computed unless the head turns out not to be separable.
-        self.logits: mx.array = twin.of(model)(inputs)
-        self.hidden: Any
-        self.hidden, key = self._outputs[0] if len(self._outputs) == 1 else (None, None)
-        self.obstacle = ""
-        if not isinstance(self.hidden, mx.array) or self.hidden.shape[:2] != inputs.shape:
-            self.obstacle = "its backbone does not give one array of hidden states"
-        elif twin.stores or key is not random_key():
-            self.obstacle = "its head stores values or draws random numbers, as dropout does"
-        elif twin.escapes:
-            self.obstacle = "its head may reach weights through a container or a stored function"
+        self.logits: mx.array
+
+    def backbone_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def stop(*args: Any, **kwargs: Any) -> NoReturn:
+            raise _AtBackbone(args, kwargs)
+
+        result = self._watched_call(stop)
+        if not isinstance(result, _AtBackbone):
+            raise Impure("it does not call the module that holds its blocks")
+        args, kwargs = result.args
+        return args, kwargs
+
+    def finish(self, hidden: Any) -> None:
+        self.hidden, unused = hidden, [hidden]
+
+        def once(*_: Any, **__: Any) -> Any:
+            if not unused:
+                raise Impure("it calls its backbone twice")
+            # A copy, because `hidden *= scale` in the head would change the object.
+            return copy.copy(unused.pop())
+
+        self.logits = self._watched_call(once)
+        # No hook hears of reads from a list or a dict, so those arrays all count as used.
+        for index, hole in enumerate(self._call.module.holes):
+            if hole.module is None:
+                self.weights[None, index] = self._arrays[index]
+                if hole.trainable:
+                    self.trainable.append((None, index))
 
     def __call__(
         self,
@@ -149,23 +92,37 @@ class Head:
         def read(module: Module, key: str) -> mx.array:
             return copy.copy(weights[id(module), key])
 
-        twin = Twin(self.backbone, lambda *_, **__: copy.copy(hidden), read, multiply)
-        return twin.of(self.model)(inputs)
+        hooks = Hooks(self._code.backbone, lambda *_, **__: copy.copy(hidden), read, multiply)
+        arrays = [weights.get((None, index), array) for index, array in enumerate(self._arrays)]
+        return self._call([inputs], arrays, hooks.new_module)
 
-    def _call_backbone(self, *args: Any, **kwargs: Any) -> Any:
-        hidden = self.backbone(*args, **kwargs)
-        # A copy, because `hidden *= scale` in the head would change the object.
-        self._outputs.append(
-            (copy.copy(hidden) if isinstance(hidden, mx.array) else None, random_key())
+    def _watched_call(self, call_backbone: Callable[..., Any]) -> Any:
+        """Call a copy of the model as it is now, and note the weights that it reads."""
+        code = self._code
+        blueprint = Blueprint(self.model, without=code.blocks)
+        method = plain_class(self.model).__call__
+        self._call = Call(method, blueprint, {0: self.inputs}, code.surroundings)
+        self._arrays = blueprint.pop_arrays()
+        hooks = Hooks(
+            code.backbone,
+            call_backbone,
+            partial(self._note, self.trainable),
+            lambda module, x: x @ self._note(self.multiplied, module, "weight").T,
         )
-        return hidden
+        twin = blueprint.build(self._arrays, hooks.new_module)
+        with self._call.effects_on(twin, self._arrays).forbidden():
+            try:
+                return self._call.method(twin, *self._call.arguments.pop_arrays())
+            except _AtBackbone as stop:
+                return stop.with_traceback(None)
+            except (AttributeError, TypeError) as error:  # It has met the None for a block.
+                raise Impure(f"it cannot run without its blocks ({error})") from None
 
     def _note(self, uses: list[Place], module: Module, key: str) -> mx.array:
         """Each weight is read once, so that a sharded one is gathered once."""
         if (place := (id(module), key)) not in self.weights:
             self.weights[place] = module[key]
-        if place not in uses and Module.trainable_parameter_filter(
-            module, key, self.weights[place]
-        ):
+        is_trainable = Module.trainable_parameter_filter(module, key, self.weights[place])
+        if is_trainable and place not in uses:
             uses.append(place)
         return copy.copy(self.weights[place])

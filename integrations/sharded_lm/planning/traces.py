@@ -31,7 +31,7 @@ from sharded_optim.integration import (
     Traced,
     costs,
     moves_in_each_pass,
-    proofs_assumed,
+    trials_assumed,
 )
 from sharded_optim.testing import rehearse
 
@@ -70,6 +70,8 @@ class Traces:
 
     def __init__(self, args: SimpleNamespace) -> None:
         self.outline = Outline(args)
+        # Any `tile_tokens` that only a variation has is the planner's own choice.
+        self._user_set_tiles = bool(args.tile_tokens)
         with rehearse(args.ranks):  # mlx-lm asks for its rank, which would join a launcher's ring.
             self.rows = self.outline.measure_rows(args)
         # What the traces have warned of, such as a block that cannot be tiled.
@@ -101,7 +103,7 @@ class Traces:
         key = _key(args, stage, without=(*ignored, "grad_accumulation_steps", "micro_batch"))
         if key not in self._estimates:
             plain = varied(args, tile_tokens=None)
-            self._estimates[key] = _estimate(self._build(args), plain, stage, passes=1)
+            self._estimates[key] = self._estimate(self._build(args), plain, stage, passes=1)
         return self._estimates[key]
 
     def plan(self, args: SimpleNamespace, stage: int) -> Plan:
@@ -154,13 +156,14 @@ class Traces:
         shape, count = self.shape(args, rank), min(self.fold(args, stage), _MOST_TRACED)
         passes = min(self.passes(args, stage), 2)  # Any more hold no more.
         own = varied(args, shares=shares, offload=args.offload if stage else "none")
-        own.tile_tokens = args.tile_tokens or None if stage > 1 else None
+        if stage < 2 or not args.tile_tokens:
+            own.tile_tokens = None
         how = (stage, skip_blocks, all_kept, shape, count, passes)
         ignored = ("tokens", "fold", "batch_size", "row_shares", "grad_accumulation_steps")
         key = _key(own, how, without=(*ignored, "micro_batch"))
         if key not in self._traces:
             keywords = _copied(self._build(own), own, passes)
-            estimate = _estimate(keywords, own, stage, passes)
+            estimate = self._estimate(keywords, own, stage, passes)
             if all_kept:
                 estimate.keep_all()
             try:
@@ -198,11 +201,11 @@ class Traces:
                 held.enter_context(recomputing(keywords["model"]))
             return compiled_step(keywords, optimizer)
 
-        # A proof needs values, so the plan assumes that it will hold.
+        # The trial of a user's own block needs values, so the plan takes the user's word.
         with (
             held,
             _collector_paused(),
-            proofs_assumed(),
+            trials_assumed(),
             as_trained(keywords, sharded=stage > 0),
             warnings.catch_warnings(record=True) as caught,
         ):
@@ -220,11 +223,13 @@ class Traces:
                 self._built[key] = self.outline.build(args)
         return self._built[key]
 
-
-def _estimate(keywords: dict[str, Any], args: SimpleNamespace, stage: int, passes: int) -> Estimate:
-    tile_tokens = args.tile_tokens if stage > 1 else None
-    options = optimizer_keywords(varied(args, zero_stage=stage, tile_tokens=tile_tokens))
-    return Estimate(keywords["model"], keywords["optimizer"], args.ranks, options, passes)
+    def _estimate(
+        self, keywords: dict[str, Any], args: SimpleNamespace, stage: int, passes: int
+    ) -> Estimate:
+        tile_tokens = args.tile_tokens if stage > 1 else None
+        options = optimizer_keywords(varied(args, zero_stage=stage, tile_tokens=tile_tokens))
+        model, optimizer = keywords["model"], keywords["optimizer"]
+        return Estimate(model, optimizer, args.ranks, options, passes, self._user_set_tiles)
 
 
 def _copied(keywords: dict[str, Any], args: SimpleNamespace, passes: int) -> dict[str, Any]:

@@ -192,7 +192,11 @@ class Job:
     def _train(self, keywords: dict[str, Any]) -> Run:
         args, choice = self.args, self.settled.choice
         optimizer = wrap_as_planned(
-            keywords["optimizer"], self.model, self.keywords, self.settled.kept
+            keywords["optimizer"],
+            self.model,
+            self.keywords,
+            self.settled.kept,
+            user_set_tiles=bool(args.tile_tokens),
         )
         # `mlx_lm.lora` reads this option and does not pass it on.
         keywords["args"].clear_cache_threshold = args.clear_cache_threshold

@@ -1,5 +1,6 @@
 """The engine's part for `tile_tokens`: which calls are tiled, and with which weights."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,16 +12,19 @@ from ...compat.arrays import is_float
 from ...compat.transforms import Arrays, with_vjp
 from ...errors import warn
 from ...layout.units import Param
+from ...plan.buckets import Plan
 from ..folding import Fold
+from ..functional.blueprint import Blueprint, plain_class
+from ..functional.call import Call, Method
+from ..functional.effects import Impure
 from ..modules import ModuleMap
 from ..opening import OpenUnits
 from ..passes import Passes
-from ..replay import Method, plain_class
-from .blueprint import Blueprint
-from .call import Call, Untileable
+from .call import TileCall
 from .positions import Positions
-from .proof import Proofs
+from .rows import cut_by_rows, why_not_by_rows
 from .running import Cuts, Task, in_tiles
+from .trial import Trials
 
 # What a block's call gives in the place of a result, if it is to be made in the usual way.
 NOT_TILED: Any = object()
@@ -30,16 +34,17 @@ class Tiles:
     """Calls each block in tiles, unless it has been found to have an obstacle.
 
     A tiled block is gathered once in forward and once in backward, however many tiles it has. So
-    ranks whose batches differ, or whose proofs do, still make the same transfers.
+    ranks whose batches differ, or which cut them differently, still make the same transfers.
     """
 
     def __init__(
-        self, tile_tokens: int, modules: ModuleMap, passes: Passes, units: OpenUnits, fold: Fold
+        self, plan: Plan, modules: ModuleMap, passes: Passes, units: OpenUnits, fold: Fold
     ) -> None:
-        self._tile_tokens = tile_tokens
+        assert plan.tile_tokens
+        self._plan, self._tile_tokens = plan, plan.tile_tokens
         self._modules, self._passes, self._units, self._fold = modules, passes, units, fold
-        self._proofs = Proofs()
-        self._positions = Positions(tile_tokens, self._proofs)
+        self._trials = Trials(modules.model)
+        self._positions = Positions(plan.tile_tokens)
         # By unit: why it is not tiled. That stays so, or ranks that trace at different times
         # might differ. A call that takes no gradients, perhaps with a cache, adds none.
         self.obstacles: dict[str, str] = {}
@@ -61,7 +66,7 @@ class Tiles:
         """`calls` has the arguments for each micro-batch."""
         try:
             return self._in_tiles(method, module, unit, calls)
-        except Untileable as obstacle:
+        except Impure as obstacle:
             if self._passes.backward or self.always_notes_obstacles:
                 self.obstacles[unit] = str(obstacle)
                 self._tell(unit, "is not tiled", str(obstacle))
@@ -72,9 +77,10 @@ class Tiles:
     ) -> list[Any]:
         blueprint = Blueprint(module)
         calls = [Call(method, blueprint, arguments) for arguments in given]
-        proxied = self._proxied_in(blueprint, unit)
-        if any(isinstance(hole.container, Module) for c in calls for hole in c.arguments.holes):
-            raise Untileable("it is given modules as arguments")
+        proxied = self._modules.proxied_in(blueprint)
+        for param in proxied.values():
+            if param.unit != unit:
+                raise Impure(f"it holds {param.name}, which is of another unit")
         inputs = [call.arguments.pop_arrays() for call in calls]
         firsts = [next(i for i, array in enumerate(own) if is_float(array)) for own in inputs]
 
@@ -86,7 +92,7 @@ class Tiles:
         backward = self._passes.backward
         edited = backward and any(backward.edits.of(p) is not None for p in proxied.values())
         if opened.assigned or edited:
-            raise Untileable("its weights are changed during forward")
+            raise Impure("its weights are changed during forward")
         opened.used.update(proxied.values())
         weights = blueprint.pop_arrays()
         trained, fixed = [], []
@@ -100,38 +106,31 @@ class Tiles:
         for index, array in zip(fixed, _needing_no_gradient([weights[i] for i in fixed], unit)):
             weights[index] = array
 
-        tasks = [
-            Task(call, self._cut(call, own, first, weights, unit))
-            for call, own, first in zip(calls, inputs, firsts)
-        ]
+        tasks, tile_calls = [], []
+        for call, own, first in zip(calls, inputs, firsts):
+            cuts = self._cut(call, own, first, weights, unit)
+            tile_calls.append(self._tile_call(call, module, cuts.part(own[first], cuts.slices[-1])))
+            tasks.append(Task(tile_calls[-1], cuts))
         again = partial(self._weights_again, unit, opened.number, opened.transient, proxied)
         outputs = in_tiles(tasks, inputs, weights, trained, again)
-        return [c.result_for(arguments, own) for c, arguments, own in zip(calls, given, outputs)]
-
-    def _proxied_in(self, blueprint: Blueprint, unit: str) -> dict[int, Param]:
-        """By the index of its hole, each weight for which the block holds a placeholder."""
-        found = {}
-        for index, hole in enumerate(blueprint.holes):
-            if param := self._modules.proxied.get(id(hole.container), {}).get(hole.key):
-                if param.unit != unit:
-                    raise Untileable(f"it holds {param.name}, which is of another unit")
-                found[index] = param
-        return found
+        return list(map(TileCall.result_for, tile_calls, given, outputs))
 
     def _cut(self, call: Call, inputs: Arrays, first: int, weights: Arrays, unit: str) -> Cuts:
-        """By rows, and a row that is too long by positions too."""
-        x = inputs[first]
-        if x.ndim < 2 or not x.size:
+        if inputs[first].ndim < 2 or not inputs[first].size:
             return Cuts()
-        rows, tokens = x.shape[0], x.shape[1] if x.ndim > 2 else 1
-        by_row = frozenset(i for i, a in enumerate(inputs) if i == first or _has_rows(a, x))
-        cuts = Cuts.evenly(0, rows, max(1, self._tile_tokens // tokens), by_row)
-        if len(cuts.slices) > 1 and (why := self._proofs.why_not(call, inputs, weights, cuts)):
+        cuts = cut_by_rows(inputs, first, self._tile_tokens)
+        if len(cuts.slices) == 1:
+            return cuts
+        if why := why_not_by_rows(call, inputs, weights, cuts, self._plan, self._trials):
             self._tell(unit, "is not cut by rows", why)
             return Cuts()
-        if tokens > self._tile_tokens:
-            call.dress = self._positions.dress
         return cuts
+
+    def _tile_call(self, call: Call, block: Module, largest_tile: mx.array) -> TileCall:
+        """Where that tile still has too many tokens, the block's inner modules cut it further."""
+        if largest_tile.ndim > 2 and math.prod(largest_tile.shape[:2]) > self._tile_tokens:
+            return TileCall(call, partial(self._positions.new_module, block))
+        return TileCall(call)
 
     def _weights_again(
         self,
@@ -150,13 +149,10 @@ class Tiles:
     def _tell(self, unit: str, what: str, why: str) -> None:
         if why not in self._told:
             self._told.add(why)
-            warn(f"Despite tile_tokens, {unit} {what}, nor any like it, because {why}.")
-
-
-def _has_rows(array: mx.array, x: mx.array) -> bool:
-    """Whether its first axis seems to be the batch's. The proof fails if that is wrong."""
-    is_square_mask = array.ndim == 2 and x.ndim > 2 and array.shape == (x.shape[1],) * 2
-    return array.ndim > 0 and array.shape[0] == x.shape[0] and not is_square_mask
+            warn(
+                f"Despite tile_tokens, {unit} {what}, nor any like it, because {why}. To save "
+                "memory there, use grad_checkpoint and fewer rows in a batch."
+            )
 
 
 def _needing_no_gradient(arrays: Arrays, unit: str) -> Arrays:

@@ -1,27 +1,35 @@
-"""Within one long row: the modules that treat each token by itself take it a tile at a time.
+"""The modules that are known to treat each token alone take a long input a tile at a time.
 
 Those are a block's MLP and its projections, whose intermediate results are most of its peak.
 """
 
 from typing import Any
 
-import mlx.core as mx
+from mlx.nn import Module
 
 from ...compat.arrays import is_float
-from .blueprint import Blueprint
-from .call import Call, Untileable
-from .proof import Proofs
+from ..functional.blueprint import Blueprint, empty_module
+from ..functional.call import Call
+from ..functional.effects import Impure
+from ..known import is_token_class, treats_tokens_alone
+from .call import TileCall
 from .running import Cuts, Task, in_tiles
 
 
 class Positions:
-    """Makes the classes for the copies of a block's inner modules."""
+    """Gives the copies of a block's inner modules classes that cut their inputs."""
 
-    def __init__(self, tile_tokens: int, proofs: Proofs) -> None:
-        self._tile_tokens, self._proofs = tile_tokens, proofs
+    def __init__(self, tile_tokens: int) -> None:
+        self._tile_tokens = tile_tokens
         self._classes: dict[type, type] = {}
 
-    def dress(self, base: Any) -> type:
+    def new_module(self, block: Module, kind: type, original: Module) -> Any:
+        """For `Blueprint.build`. The block itself is already computed again in backward."""
+        if original is not block and is_token_class(kind):
+            kind = self._class_for(kind)
+        return empty_module(kind, original)
+
+    def _class_for(self, base: Any) -> type:
         if base not in self._classes:
 
             def call(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,26 +42,25 @@ class Positions:
 
     def _tiled(self, base: Any, module: Any, args: tuple[Any, ...]) -> Any:
         """None if the module is to be called as it is. Its own inner modules then get a turn."""
-        # A module that takes more, such as a mask or a cache, is one that mixes tokens.
         if len(args) != 1 or not is_float(args[0]) or args[0].ndim != 3:
             return None
         (x,) = args
         rows, tokens, _ = x.shape
-        most = max(1, self._tile_tokens // rows)
+        most = max(1, self._tile_tokens // max(1, rows))
+        if tokens <= most:
+            return None
         blueprint = Blueprint(module)
-        weights: list[mx.array] = blueprint.pop_arrays()
+        weights = blueprint.pop_arrays()
         # A module with no matrix, such as a norm, keeps nothing but its input anyway.
-        if tokens <= most or all(weight.ndim < 2 for weight in weights):
+        if all(weight.ndim < 2 for weight in weights) or not treats_tokens_alone(module):
             return None
         cuts = Cuts.evenly(1, tokens, most, frozenset({0}))
         holes = enumerate(zip(blueprint.holes, weights))
         trained = [index for index, (hole, weight) in holes if hole.trainable and is_float(weight)]
         try:
-            call = Call(base.__call__, blueprint, {0: x})
-            inputs = call.arguments.pop_arrays()
-            if self._proofs.why_not(call, inputs, weights, cuts):
-                return None
+            whole = Call(base.__call__, blueprint, {0: x})
+            call, inputs = TileCall(whole), whole.arguments.pop_arrays()
             (outputs,) = in_tiles([Task(call, cuts)], [inputs], weights, trained)
-        except Untileable:
+        except Impure:
             return None
         return call.result_for({0: x}, outputs)

@@ -1,8 +1,7 @@
 """Making calls a tile at a time, in forward and again in backward, with one set of weights."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -11,6 +10,7 @@ import mlx.core as mx
 from ...compat.arrays import is_float, random_key
 from ...compat.scheduling import depends, paced
 from ...compat.transforms import Arrays, with_vjp
+from ..functional.effects import drawing_from
 
 # A GPU queues only so much work. With this many elements in its input a tile is most of that, so a
 # pause before it would save little memory.
@@ -118,7 +118,7 @@ class _Backward:
         cuts, parts = task.cuts, dict[int, list[mx.array]]()
         for tile, key in zip(cuts.slices, task.keys):
             own = [cuts.part(cotangent, tile) for cotangent in cotangents if is_float(cotangent)]
-            with _drawing_from(key):
+            with drawing_from(key):
                 to_inputs = self._tile(task, cuts.of_inputs(inputs, tile), own)
             for index, gradient in to_inputs.items():
                 if index in parts and index not in cuts.inputs:
@@ -166,20 +166,6 @@ def _after(link: mx.array, inputs: Arrays, weights: Arrays) -> tuple[Arrays, Arr
     fills_the_queue = mx.default_device().type == mx.gpu and inputs[0].size >= _LARGE_TILE
     arrays = depends(arrays, [link if fills_the_queue else paced(link)])
     return arrays[: len(inputs)], arrays[len(inputs) :]
-
-
-@contextlib.contextmanager
-def _drawing_from(key: mx.array | None) -> Iterator[None]:
-    """So that a tile gets its forward's dropout masks. The global key is changed in place."""
-    if key is None:
-        yield
-        return
-    now = copy.copy(random_key())
-    random_key()[...] = key
-    try:
-        yield
-    finally:
-        random_key()[...] = now
 
 
 def _grouped(arrays: Arrays, counts: Sequence[int]) -> list[list[mx.array]]:

@@ -19,7 +19,7 @@ from sharded_optim.testing import run_ranks
 from tests.support import cluster, models, textbook
 from tests.support.marks import needs_standin
 from tests.support.parity import assert_same_run, loop_run, trainer_run
-from tests.support.skipping import SKIPPING, assume_proofs
+from tests.support.skipping import SKIPPING, skip_checks
 from tests.zoo.configs import CONFIGS, UNTRAINABLE, build
 
 
@@ -203,7 +203,7 @@ def test_at_2048_tokens_it_adds_less_than_a_quarter_of_the_logits(training, monk
 
 def logits_arrays_added(words, width):
     """On a rank: by a pass over 2,048 tokens, with a trained head and then with a frozen one."""
-    assume_proofs()
+    skip_checks()
     model, added = models.llama(1, width, tied=False, dtype=mx.bfloat16, vocab=words), []
     skip_blocks(model)
     model.model.embed_tokens.freeze()

@@ -16,7 +16,7 @@ from tests.lm.head.test_loss import HEADS, INSEPARABLE, skip_blocks
 from tests.support import cluster, models
 from tests.support.marks import ON_STANDIN, slow
 from tests.support.parity import assert_same_run, loop_run
-from tests.support.skipping import SKIPPING, assume_proofs
+from tests.support.skipping import SKIPPING, skip_checks
 
 
 @pytest.fixture(autouse=True)
@@ -143,7 +143,7 @@ def test_bad_input_is_named():
 
 def logits_arrays_added(words, width, dtype):
     """On a rank: by each function's pass over 2,048 tokens, and by the plain log-probabilities'."""
-    assume_proofs()
+    skip_checks()
     dtype = getattr(mx, dtype)
     teacher, model = (models.llama(1, width, False, dtype, words) for _ in range(2))
     for one in (teacher, model):

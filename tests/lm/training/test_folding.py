@@ -11,7 +11,8 @@ import sharded_lm
 from sharded_optim import ShardedOptimizer
 from sharded_optim.disk.frozen import Frozen
 from sharded_optim.disk.spill import Spill
-from sharded_optim.integration import proofs_are_assumed, proofs_assumed, side_by_side
+from sharded_optim.gather.tiles.trial import trials_are_assumed, trials_assumed
+from sharded_optim.integration import side_by_side
 from sharded_optim.testing import fake, run_ranks
 from tests.lm.training.test_batches import LONG, MASKED, ROWS, folder_of, weights
 from tests.lm.training.test_resume import metrics
@@ -59,11 +60,11 @@ def test_an_update_in_folds_of_three_and_one_is_the_same(tmp_path, monkeypatch):
 
 
 def test_passes_side_by_side_see_their_callers_context():
-    """Or a planner would evaluate the head's proof."""
+    """Or a planner would evaluate a block's trial."""
     model = models.llama(1)
     ShardedOptimizer(optim.SGD(0.1), model, **TILES)
-    with proofs_assumed():
-        assert side_by_side(model, [proofs_are_assumed] * 2) == [True, True]
+    with trials_assumed():
+        assert side_by_side(model, [trials_are_assumed] * 2) == [True, True]
 
 
 def on_a_real_rank():

@@ -8,10 +8,9 @@ import mlx.optimizers as optim
 import pytest
 
 import sharded_lm
-from sharded_lm.head import chunks, split
-from sharded_lm.head.proof import why_inseparable
+from sharded_lm.head import chunks
+from sharded_lm.head.reach import HeadCode
 from sharded_lm.head.twin import backbone_of
-from sharded_lm.head.verdicts import HeadCode
 from sharded_optim.distributed.chain import Chain
 from sharded_optim.testing import rehearse, run_ranks
 from tests.lm.head.test_loss import INSEPARABLE, batch, with_head
@@ -113,21 +112,6 @@ def test_a_changed_head_gives_the_plain_losss_weights(name, first_changed):
         assert [reason in str(warning.message) for warning in caught] == ([True] if reason else [])
 
 
-def test_a_head_that_stays_the_same_is_proved_once(monkeypatch):
-    proofs = []
-
-    def prove(head):
-        proofs.append(why_inseparable(head))
-        return proofs[-1]
-
-    def value(*args):
-        return sharded_lm.loss(*args)[0]
-
-    monkeypatch.setattr(split, "why_inseparable", prove)
-    loop_run(models.llama(2), optim.SGD(0.1), 3, loss=value, batch=batch)
-    assert proofs == [""]
-
-
 @pytest.mark.filterwarnings("ignore:.*plain loss")
 @pytest.mark.parametrize("reason", INSEPARABLE)
 def test_the_first_pass_has_the_collectives_of_the_later_ones(reason, monkeypatch):
@@ -161,14 +145,12 @@ def test_neither_the_blocks_nor_the_planners_group_count_as_the_heads(name):
     assert code.modules.keys().isdisjoint(map(id, model.layers))
 
 
-def test_a_proof_holds_one_copy_of_a_quantized_head():
+def test_judging_a_quantized_head_takes_no_memory():
     model = models.tuned(models.llama(1, width=512, vocab=16000), "qlora")
     table = model.model.embed_tokens.parameters()
     mx.eval(model.parameters())
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    # Nothing but the proof is evaluated.
     sharded_lm.loss(model, mx.ones((1, 13), mx.int32), mx.array([[0, 12]]))
-    copies = (mx.get_peak_memory() - before) / sum(array.nbytes for array in table.values())
-    assert 1 <= copies < 2
+    assert mx.get_peak_memory() - before < 0.01 * sum(array.nbytes for array in table.values())
