@@ -97,11 +97,9 @@ def test_the_test_script_finds_the_project_in_an_icloud_folder(hidden_pth):
 
 
 def test_the_demo_finds_the_project_in_an_icloud_folder(hidden_pth):
-    # With no launcher in this environment, the demo gets as far as looking for it.
-    done = subprocess.run(
-        [ROOT / "scripts" / "demo"], env=hidden_pth, capture_output=True, text=True, timeout=120
-    )
-    assert "mlx.launch" in done.stderr.splitlines()[-1], done.stderr
+    command = [ROOT / "scripts" / "demo", "--zero-stage", "9"]
+    done = subprocess.run(command, env=hidden_pth, capture_output=True, text=True, timeout=120)
+    assert "--zero-stage: expected" in done.stdout + done.stderr
 
 
 def test_every_extra_that_the_manual_names_installs_something():

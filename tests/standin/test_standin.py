@@ -2,13 +2,18 @@
 
 import io
 import json
+import warnings
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx.optimizers as optim
 import numpy as np
 import pytest
 
-from tests.support import cluster
+import sharded_lm
+from sharded_optim import ShardedOptimizer, doctor
+from sharded_optim.gather.tiles import rows
+from tests.support import cluster, models
 from tests.support.marks import needs_standin
 
 pytestmark = needs_standin
@@ -82,3 +87,33 @@ def test_with_a_speed_a_kernel_takes_its_flops_or_its_bytes(tmp_path):
     cluster.launch(1, a_product_and_a_sum, tmp_path, env=env)
     seconds = json.loads((tmp_path / "log.json").read_text())["busy_seconds"]
     assert seconds == pytest.approx(2e9 / 1e12 + 12e6 / 1e10, rel=0.01)
+
+
+def a_large_and_a_small_product():
+    x = mx.random.normal((64, 64), key=mx.random.key(0))
+    exact = mx.matmul(x, x, stream=mx.cpu)
+    return [abs(x[:rows] @ x - exact[:rows]).max().item() for rows in (64, 1)]
+
+
+def tiles_of_a_quantized_model():
+    warnings.simplefilter("error")
+    model = models.tuned(models.llama(2, width=128), "qlora").train()
+    optimizer = ShardedOptimizer(optim.SGD(0.1), model, tile_tokens=20)
+    with pytest.MonkeyPatch.context() as patch:
+        # As for a block of the user's own, so that the trial runs.
+        patch.setattr(rows, "treats_rows_alone", lambda _: False)
+        batch = mx.ones((3, 65), mx.int32), mx.array([[0, 65]] * 3)
+        optimizer.update(model, nn.value_and_grad(model, sharded_lm.loss)(model, *batch)[1])
+    return optimizer.step.item()
+
+
+def the_doctor():
+    doctor.main([])
+
+
+def test_as_an_m5_large_products_are_rounded_and_tiles_and_the_doctor_work(tmp_path):
+    m5 = {"MLX_METAL_GPU_ARCH": "applegpu_g17g", "MLX_ENABLE_TF32": "1"}
+    ((large, small),) = cluster.launch(1, a_large_and_a_small_product, tmp_path, env=m5)
+    assert large > 1e-3 > 10 * small
+    assert cluster.launch(1, tiles_of_a_quantized_model, tmp_path, env=m5) == [1]
+    cluster.launch(1, the_doctor, tmp_path, env=m5)

@@ -1,10 +1,9 @@
-"""Every architecture trains in tiles, with its accumulation folded, as it does under stock.
+"""Every architecture trains to the textbook's weights in the tiles that a run chooses by itself.
 
 The whole table: `pytest tests/zoo/test_tiles.py -m "slow or not slow"`.
 """
 
 import warnings
-from functools import partial
 
 import mlx.core as mx
 import mlx.optimizers as optim
@@ -14,8 +13,11 @@ from mlx_lm.tuner import trainer
 
 import sharded_lm
 from sharded_lm.training import plot
+from sharded_optim.integration import wrap_as_planned
 from sharded_optim.testing import run_ranks
-from tests.support.parity import assert_same_run, trainer_run
+from tests.support import models, textbook
+from tests.support.marks import slow
+from tests.support.parity import assert_same_weights, whole_weights
 from tests.zoo.configs import VOCAB_SIZE
 from tests.zoo.test_architectures import TRAINABLE, tuned
 
@@ -28,34 +30,30 @@ KINDS = {
 }
 
 
-def rows(ranks):
-    """With masked prompts. A rank's two batches have two rows, padded to 33 tokens and to 40."""
+def rows():
+    """With masked prompts. The first is longer than any window, and the rest share a batch."""
     rng = np.random.default_rng(0)
-    lengths = [9, 25, 34, 40] if ranks == 1 else [9, 12, 20, 25, 34, 36, 38, 40]
-    return [(rng.integers(1, VOCAB_SIZE, n).tolist(), n // 3) for n in lengths]
+    return [(rng.integers(1, VOCAB_SIZE, n).tolist(), n // 3) for n in (600, 90, 70, 25)]
 
 
-def without_validation(train, model, optimizer, rows, _, args, **keywords):
-    """There some models run Metal source of their own, which the stand-in cannot."""
-    train(model, optimizer, rows, None, args, **keywords)
-
-
-def assert_equals_stock(name, kind, ranks, folder):
+def assert_equals_the_textbook(name, kind, ranks, folder):
     """On one rank the state is on disk, so that there is something to gain by folding."""
 
-    def run(stage):
-        args = {"batch_size": 2 * ranks, "iters": 2, "grad_accumulation_steps": 2}
-        args |= {"data": rows(ranks), "max_seq_length": 40, "steps_per_save": 9}
-        args["train"] = partial(without_validation, trainer.train)
-        if stage:
-            keywords = {"tile_tokens": 24, "offload": "all" if ranks == 1 else "none"}
-            ours = partial(without_validation, sharded_lm.train, keep_checkpoints=0)
-            args |= {"train": ours, "keywords": keywords}
-        return trainer_run(tuned(name, kind), optim.SGD(0.1), stage, folder / f"{stage}", **args)
+    def run(group):
+        model = tuned(name, kind)
+        keywords = {"tile_tokens": 64, "offload": "all" if ranks == 1 else "none"}
+        optimizer = wrap_as_planned(optim.SGD(1.0), model, keywords, kept=())
+        sizes = {"batch_size": 2, "iters": 2, "grad_accumulation_steps": 2}
+        args = trainer.TrainingArgs(adapter_file=folder / "adapters.safetensors", **sizes)
+        sharded_lm.train(model, optimizer, rows(), None, args, keep_checkpoints=0)
+        return whole_weights(model, optimizer)
 
-    mx.disable_compile()  # Compiling would take most of the time, and a fold is never compiled.
-    for got, want in run_ranks(ranks, lambda _: (run(3), run(0))):
-        assert_same_run(got, want)
+    mx.disable_compile()  # Compiling would take most of the time.
+    reference = tuned(name, kind)
+    start = models.weights_of(reference)
+    textbook.train(reference, optim.SGD(1.0), [textbook.from_offsets(rows())])
+    for got in run_ranks(ranks, run):
+        assert_same_weights(got, models.weights_of(reference), start)
 
 
 @pytest.fixture(autouse=True)
@@ -63,21 +61,20 @@ def no_plot(monkeypatch):
     monkeypatch.setattr(plot, "draw", lambda *_: None)
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in KINDS else pytest.param(n, marks=pytest.mark.slow) for n in TRAINABLE]
-)
-def test_architecture_in_tiles_equals_stock(name, tmp_path, capsys, record_property):
+@pytest.mark.parametrize("name", [n if n in KINDS else slow(n) for n in TRAINABLE])
+def test_architecture_in_tiles_equals_the_textbook(name, tmp_path, capsys, record_property):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_equals_stock(name, "all", 1, tmp_path)
+        assert_equals_the_textbook(name, "all", 1, tmp_path)
     told = [str(w.message) for w in caught if "Despite tile_tokens" in str(w.message)]
     told += [line for line in capsys.readouterr().out.splitlines() if "weights again" in line]
     if name in KINDS:
         assert bool(told) == (name == "gemma3n")
     if told:
-        record_property("compatibility", ["Not in tiles", name, told[0].partition("because ")[2]])
+        why = told[0].partition("because ")[2].partition(". ")[0]
+        record_property("compatibility", ["Not in tiles", name, why])
 
 
 @pytest.mark.filterwarnings("error")
-def test_experts_under_lora_on_two_ranks_equal_stock(tmp_path):
-    assert_equals_stock("mixtral", "lora", 2, tmp_path)
+def test_experts_under_lora_on_two_ranks_equal_the_textbook(tmp_path):
+    assert_equals_the_textbook("mixtral", "lora", 2, tmp_path)

@@ -32,6 +32,8 @@ class Tune:
     sha256: str
     first_report: str | None
     last_report: str | None
+    # Whether these are a numbered save or the best weights, which stay as their run goes on.
+    is_snapshot: bool
 
     @classmethod
     def of(cls, file: Path) -> Self:
@@ -39,13 +41,16 @@ class Tune:
         if record and record.has_written(file):  # An export of adapters is the tune it came from.
             return cls(**asdict(record.tunes[-1]))
         reports = _reports(file.parent) or [None]
-        return cls(file.resolve().parent.name, digest(file), reports[0], reports[-1])
+        is_snapshot = file.parent.name == "best" or file.name[:1].isdigit()
+        return cls(file.resolve().parent.name, digest(file), reports[0], reports[-1], is_snapshot)
 
     def shares_a_run_with(self, other: Self) -> bool:
-        """Other weights beside the same reports come from a trainer that writes none."""
         if self.sha256 == other.sha256:
             return True
-        return self.first_report == other.first_report and self.last_report != other.last_report
+        if self.first_report is None or self.first_report != other.first_report:
+            return False
+        # Other final weights beside the same reports come from a trainer that writes none.
+        return self.is_snapshot or other.is_snapshot or self.last_report != other.last_report
 
 
 def _reports(folder: Path) -> list[str | None]:

@@ -18,7 +18,7 @@ def train_and_meet(tmp_path, monkeypatch):
         def fail(*_, **__):
             raise RuntimeError(message)
 
-        monkeypatch.setattr(trainer, "evaluate", fail)
+        monkeypatch.setattr(trainer, "train", fail)
         places = [
             f"--model={write_model(tmp_path / 'model')}",
             f"--adapter-path={tmp_path / 'out'}",
