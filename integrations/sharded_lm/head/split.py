@@ -1,5 +1,6 @@
 """A model's call, split into its backbone's output and a head that may be taken in chunks."""
 
+import typing
 import weakref
 
 import mlx.core as mx
@@ -50,20 +51,17 @@ class Splitter:
         assert self._code is not None
         model, backbone = self._code.model, self._code.backbone
         head = Head(self._code, inputs)
-        logits: mx.array
         try:
             args, kwargs = head.backbone_arguments()
         except Impure as why:
             tell(model, f"before its blocks {why}")
-            logits = model(inputs)
-            return logits
+            return typing.cast(mx.array, model(inputs))
         hidden = backbone(*args, **kwargs)
         try:
             head.finish(hidden)
         except Impure as why:
             tell(model, f"in its head {why}")
-            logits = true_logits(model, backbone, hidden, inputs)
-            return logits
+            return typing.cast(mx.array, true_logits(model, backbone, hidden, inputs))
         if not isinstance(hidden, mx.array) or hidden.shape[:2] != inputs.shape:
             reason = "its backbone does not give one array of hidden states"
         else:

@@ -1,7 +1,7 @@
 """Reads a YAML file into dicts, lists and text, with mlx-lm's loader. Keys know their lines."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from mlx_lm.lora import yaml_loader
@@ -69,7 +69,7 @@ class _Loader(yaml_loader):
     """Keeps scalars as text, for their keys' rules to read: YAML would take `1:3` for 63."""
 
     # With none for any tag, PyYAML builds each node as a scalar, a sequence or a mapping.
-    yaml_constructors: dict[Any, Any] = {}  # noqa: RUF012
+    yaml_constructors: ClassVar[dict[Any, Any]] = {}
 
     def __init__(self, path: Path, source: str, findings: Findings) -> None:
         super().__init__(source)

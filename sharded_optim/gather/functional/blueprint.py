@@ -107,7 +107,7 @@ class Blueprint:
             return copy.copy(arrays[node.index])  # The call may change it in place.
         if isinstance(node, _Module):
             module = new(node.kind, node.original)
-            vars(module).update(self._built(node.attributes, arrays, new))
+            module.__dict__.update(self._built(node.attributes, arrays, new))
             dict.update(module, self._built(node.entries, arrays, new))
             return module
         if type(node) is dict:

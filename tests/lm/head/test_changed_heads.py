@@ -81,7 +81,7 @@ CHANGES = {
         lambda model, patch: patch.setitem(HOOKS, id(model), mx.tanh),
         "reads `HOOKS`",
     ),
-    "what a copy lacks": (with_head(by_class), lambda *_: None, "a copy of its head"),
+    "its own class": (with_head(by_class), lambda *_: None, ""),
 }
 
 

@@ -40,6 +40,20 @@ def quantized(model):
     return model
 
 
+def with_head(function, **parts):
+    def make():
+        model = models.llama(2)
+        for name, part in parts.items():
+            setattr(model, name, part(model))
+        base = type(model)
+        model.__class__ = type(
+            "Odd", (base,), {"__call__": lambda m, x: function(m, base.__call__(m, x))}
+        )
+        return model
+
+    return make
+
+
 HEADS = {
     "tied": lambda: models.llama(2),
     "untied": lambda: models.llama(2, tied=False),
@@ -54,6 +68,10 @@ HEADS = {
     "scaled before": lambda: build("minicpm"),
     "with a bias": lambda: build("phi"),
     "nested": lambda: build("gemma3"),
+    "in a dict": with_head(
+        lambda m, x: m.heads["a"](x), heads=lambda m: {"a": nn.Linear(*[m.args.vocab_size] * 2)}
+    ),
+    "in a list": with_head(lambda m, x: x * m.gains[0], gains=lambda _: [mx.ones(1)]),
 }
 
 
@@ -108,20 +126,6 @@ def test_a_float16_model_keeps_its_loss_scale():
     assert run_ranks(2, rank) == pytest.approx([1, 1], rel=0.01)
 
 
-def with_head(function, **parts):
-    def make():
-        model = models.llama(2)
-        for name, part in parts.items():
-            setattr(model, name, part(model))
-        base = type(model)
-        model.__class__ = type(
-            "Odd", (base,), {"__call__": lambda m, x: function(m, base.__call__(m, x))}
-        )
-        return model
-
-    return make
-
-
 def stored(model, logits):
     model._last = mx.stop_gradient(logits[0, 0])
     return logits
@@ -131,10 +135,6 @@ INSEPARABLE = {
     "depend on the others": with_head(lambda _, logits: mx.cumsum(logits, axis=1)),
     "or on its place": with_head(lambda _, x: x * (1 + mx.arange(x.shape[1])[:, None] / 9)),
     "stores values": with_head(stored),
-    "a container": with_head(
-        lambda m, x: m.heads["a"](x), heads=lambda m: {"a": nn.Linear(*[m.args.vocab_size] * 2)}
-    ),
-    "through a": with_head(lambda m, x: x * m.gains[0], gains=lambda _: [mx.ones(1)]),
     "reads `m`": with_head(
         lambda m, x: m.again(x[..., : m.args.hidden_size]),
         again=lambda m: lambda h: m.model.embed_tokens.as_linear(h),

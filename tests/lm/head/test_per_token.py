@@ -7,6 +7,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 import sharded_lm
 import sharded_optim
@@ -109,28 +110,23 @@ def test_a_head_that_cannot_be_proved_holds_the_logits_and_says_so():
     assert_same_run(got, trained(make, 0, preference(plain_logprobs)))
 
 
-def test_a_head_that_is_changed_before_backward_is_refused():
-    model = HEADS["LoRA"]()
+@pytest.mark.parametrize("changed", ["student", "teacher"])
+def test_backward_uses_the_head_that_forward_did(changed):
+    def gradients(scale):
+        pair = {"student": HEADS["LoRA"](), "teacher": HEADS["LoRA"]()}
+        for number, model in enumerate(pair.values(), 1):
+            model.lm_head.lora_b = model.lm_head.lora_b + number * mx.arange(models.VOCAB) / 99
 
-    def loss(tokens):
-        values = sharded_lm.token_logprobs(model, tokens)
-        model.lm_head.scale = 0.0
-        return values.sum()
+        def loss(tokens):
+            values = sharded_lm.token_kl(pair["teacher"], pair["student"], tokens)
+            values = values.sum() + sharded_lm.token_logprobs(pair["student"], tokens).sum()
+            pair[changed].lm_head.scale *= scale
+            return values
 
-    with pytest.raises(RuntimeError, match="Put the setting back"):
-        nn.value_and_grad(model, loss)(*batch(0, 0))
+        return dict(tree_flatten(nn.value_and_grad(pair["student"], loss)(*batch(0, 0))[1]))
 
-
-def test_a_teachers_head_that_is_changed_before_backward_is_refused():
-    teacher, student = HEADS["LoRA"](), HEADS["LoRA"]()
-
-    def loss(tokens):
-        values = sharded_lm.token_kl(teacher, student, tokens)
-        teacher.lm_head.scale = 0.0
-        return values.sum()
-
-    with pytest.raises(RuntimeError, match="Put the setting back"):
-        nn.value_and_grad(student, loss)(*batch(0, 0))
+    got, want = gradients(0.0), gradients(1.0)
+    assert all(mx.array_equal(got[name], want[name]) for name in want)
 
 
 def test_bad_input_is_named():

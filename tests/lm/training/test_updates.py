@@ -203,10 +203,8 @@ def test_the_comparison_notices_new_masks(tmp_path, monkeypatch):
 
 def test_the_automatic_choice_takes_leaner_passes_with_the_same_result(command, tmp_path, capsys):
     rows = [{"text": f"{'~^|' * (40 - n)} {n}"} for n in range(4)]
-    flags, folder = (
-        f"{FULL} --batch-size 4 --iters 1 --learning-rate 1",
-        folder_of(rows, tmp_path / "data"),
-    )
+    flags = f"{FULL} --batch-size 4 --iters 1 --learning-rate 1"
+    folder = folder_of(rows, tmp_path / "data")
     leanest = plan.parse(command.argv(f"{flags} --ranks 1 --grad-checkpoint", data=folder))
     leanest.micro_batch = 1
     budget = round(1.12 * Planner(leanest, 0).peak(leanest, 2).total)
