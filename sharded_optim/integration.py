@@ -26,26 +26,36 @@ from .compat.scheduling import depends, paced
 from .compat.transforms import tracing, with_vjp
 from .disk.locator import Locator, Place
 from .disk.reader import Reader
-from .disk.scratch import locked
+from .disk.scratch import Scratch, locked
 from .disk.speed import measure_disk
+from .disk.system import pass_cache_by
 from .distributed.cluster import Cluster
 from .distributed.selftest import link_rate
 from .distributed.watchdog import die_soon
 from .errors import DoesNotFit, RankWarning, warn
+from .gather.distinct import (
+    PADDING,
+    Distinct,
+    distinct_now,
+    only_distinct,
+    rounded_up,
+    sparing_repeats,
+)
 from .gather.foldable import side_by_side, tile_tokens_of, why_not_side_by_side
 from .gather.functional.blueprint import Blueprint, empty_module, plain_class
 from .gather.functional.call import Call
 from .gather.functional.effects import Impure, drawing_from
-from .gather.known import Known, class_names, treats_tokens_alone
+from .gather.known import Known, class_names, treats_rows_alone
 from .gather.proxies import as_call_of, engine_of
 from .gather.tiles.trial import trials_assumed
+from .gather.wrapping import wrapping
 from .layout import surroundings
 from .layout.partition import Partition
 from .optimizer import ShardedOptimizer
 from .plan import options as declared
 from .plan import sizes
 from .plan.buckets import Plan
-from .plan.choice import Forecast, SetUp, first_that_fits
+from .plan.choice import Fitted, Forecast, Placement, filled, shared_out
 from .plan.memory import (
     Costs,
     Traffic,
@@ -57,11 +67,12 @@ from .plan.memory import (
     unused_memory,
 )
 from .plan.rules import inner_optimizers
+from .simulate import one_block
 from .simulate.clock import Passes, Times, update_times
 from .simulate.estimate import Estimate, Traced
 from .simulate.forward import added_bytes
 from .simulate.peaks import Peak
-from .simulate.speeds import Speeds, measure_speeds
+from .simulate.speeds import PROBE_BYTES, Speeds, measure_speeds, probe_speed
 from .startup import FOR_RUNNING
 from .state import progress
 from .state.integrity import uninterrupted
@@ -69,13 +80,17 @@ from .state.sync import StepListener
 
 __all__ = [
     "FOR_RUNNING",
+    "PADDING",
+    "PROBE_BYTES",
     "Blueprint",
     "Call",
     "Cluster",
     "CompileOff",
     "Costs",
+    "Distinct",
     "DoesNotFit",
     "Estimate",
+    "Fitted",
     "Forecast",
     "Handle",
     "Impure",
@@ -86,10 +101,11 @@ __all__ = [
     "Passes",
     "Peak",
     "Place",
+    "Placement",
     "Plan",
     "RankWarning",
     "Reader",
-    "SetUp",
+    "Scratch",
     "Speeds",
     "StepListener",
     "Times",
@@ -103,12 +119,13 @@ __all__ = [
     "declared",
     "depends",
     "die_soon",
+    "distinct_now",
     "drawing_from",
     "drop_buffer",
     "empty_module",
     "files",
+    "filled",
     "finish_loads",
-    "first_that_fits",
     "fused_attention_fails",
     "is_mlx_method",
     "link_rate",
@@ -117,20 +134,27 @@ __all__ = [
     "measure_disk",
     "measure_speeds",
     "moves_in_each_pass",
+    "one_block",
+    "only_distinct",
     "paced",
+    "pass_cache_by",
     "plain_class",
+    "probe_speed",
     "progress",
     "random_key",
     "random_words",
+    "rounded_up",
     "set_random_key",
+    "shared_out",
     "side_by_side",
     "size_text",
     "sizes",
+    "sparing_repeats",
     "surroundings",
     "tile_tokens_of",
     "tracing",
     "traffic_of",
-    "treats_tokens_alone",
+    "treats_rows_alone",
     "trials_assumed",
     "unfused_attention",
     "uninterrupted",
@@ -141,6 +165,7 @@ __all__ = [
     "why_not_side_by_side",
     "with_vjp",
     "wrap_as_planned",
+    "wrapping",
     "write_lazy",
 ]
 
@@ -189,6 +214,19 @@ class Handle:
 
     def moves_in_each_pass(self) -> bool:
         return moves_in_each_pass(self._sharding.plan)
+
+    def stop_keeping(self, nbytes: float) -> int:
+        """All ranks, between updates: release kept units of about so many bytes. Returns theirs."""
+        plan, freed = self._sharding.plan, 0
+        self._sharding.settle("releasing kept units")
+        for bucket in reversed(plan.buckets) if plan.stage == 3 else ():
+            if freed < nbytes and self._sharding.parts.store.stop_keeping(bucket):
+                freed += bucket.gathered_bytes
+        return freed
+
+    def starting_checksums(self) -> dict[str, int]:
+        """By name, of the weights as they were when the optimizer was wrapped."""
+        return {p.name: crc for p, crc in self._sharding.parts.store.checksums.items()}
 
     def fixed_rates(self) -> list[float | None]:
         """The learning rate of each of `optimizers`, or None where it has a schedule."""

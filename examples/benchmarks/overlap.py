@@ -10,7 +10,7 @@ from itertools import product
 
 from examples.benchmarks.at_mac_speed import MODEL, Speeds, bench
 from sharded_lm import plan
-from sharded_lm.planning.planner import Planner
+from tests.support.planning import peak
 
 ROWS, TOKENS, UPDATES = 8, 2048, 2
 WIDER = {"hidden_size": 1536, "intermediate_size": 4224, "num_attention_heads": 12}
@@ -30,7 +30,7 @@ def measured(runs, tflops, config, link, more):
     )
     words = [*runs.inputs([TOKENS] * 2 * ROWS, **config), *flags.split()]
     args = plan.parse([*words, "--ranks", str(speeds.ranks)])
-    return runs.run(words, speeds, heap=Planner(args, 0).peak(args, 3).total)
+    return runs.run(words, speeds, heap=peak(args, 3).total)
 
 
 def main(cases):

@@ -84,8 +84,8 @@ def prepare(run, folder):
     """Write the run's model and data, and return its flags."""
     quantized = {"quantization": {"group_size": 64, "bits": 4}} if run.tuning == "QLoRA" else {}
     model = write_model(folder / "model", **MODELS[run.model] | quantized)
-    row = json.dumps({"text": "The amber lamp means fog is coming. " * (run.tokens // 4)})
-    (folder / "train.jsonl").write_text(f"{row}\n" * run.ranks)
+    texts = (f"{n} " + "The amber lamp means fog is coming. " * (run.tokens // 4) for n in range(8))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
     flags = (
         f"--train --fine-tune-type {'full' if run.tuning == 'full' else 'lora'} --num-layers -1 "
         f"--batch-size {run.ranks} --max-seq-length {run.tokens + 1} --zero-stage {run.stage} "
@@ -97,7 +97,8 @@ def prepare(run, folder):
 
 def planned(run, flags):
     args = plan.parse([*flags, "--ranks", str(run.ranks)])
-    return max(Planner(args, budget=0).peaks(args, run.stage))
+    planner = Planner(args)
+    return max(planner.peaks(planner.given(run.stage)))
 
 
 def train(flags, rehearsed):

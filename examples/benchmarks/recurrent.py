@@ -17,8 +17,8 @@ import mlx.core as mx
 from mlx_lm.tuner import callbacks
 
 from sharded_lm import lora, plan
-from sharded_lm.planning.planner import Planner
 from tests.support import cluster
+from tests.support.planning import peak
 from tests.support.tiny_model import write_model
 
 TOLERANCE = 0.1
@@ -41,7 +41,7 @@ def flags_for(model, tokens, checkpoint):
 
 def planned(flags, stage):
     args = plan.parse([*flags, "--ranks", "1"])
-    return Planner(args, budget=0).peak(args, stage).total
+    return peak(args, stage).total
 
 
 def plans(folder):

@@ -23,7 +23,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from sharded_lm import lora, plan
 from sharded_lm.head.loss import loss
 from sharded_lm.planning.planner import MARGIN, Planner
-from sharded_optim.integration import can_read_graphs, size_text
+from sharded_optim.integration import can_read_graphs, measure_speeds, one_block, size_text
 from sharded_optim.testing import rehearse
 
 # As a share of stock's loss, or of its gradient for a tensor. Only the order of sums may differ.
@@ -92,13 +92,31 @@ def check_plan(size: Size) -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         flags = _write_job(Path(folder), size)
         args = plan.parse([*flags, "--ranks=1"])
-        (planned,) = Planner(args, budget=0).peaks(args, 3)
+        planner = Planner(args)
+        (planned,) = planner.peaks(planner.given(3))
         measured = _added_peak(lambda: lora.run(flags))
     error = planned / measured - 1
     text = f"planned {size_text(planned)}, and the run peaked at {size_text(measured)}"
     if abs(error) > MARGIN - 1:
         return "plan", "warning", f"{text}; the plan is off by {error:+.0%}"
     return "plan", "ok", text
+
+
+def check_block(size: Size) -> Finding:
+    """The figures from which a plan is composed, beside those of a real block."""
+    if not can_read_graphs():
+        return "block", "warning", "the graphs of this MLX release cannot be read"
+    block = _llama(_config(size._replace(blocks=1))).layers[0]
+    mx.eval(x := mx.random.normal((1, size.tokens, size.width)))
+    planned = one_block.planned(block, x, "causal", measure_speeds())
+    measured = one_block.measured(block, x, "causal")
+    text = (
+        f"planned and measured: saves {size_text(planned.saved)} and {size_text(measured.saved)}, "
+        f"peaks at {size_text(planned.peak)} and {size_text(measured.peak)}, takes "
+        f"{1e3 * planned.seconds:.1f} and {1e3 * measured.seconds:.1f} ms"
+    )
+    errors = (abs(one / other - 1) for one, other in zip(planned[:2], measured[:2]))
+    return "block", "warning" if max(errors) > MARGIN - 1 else "ok", text
 
 
 def _config(size: Size) -> dict[str, Any]:
@@ -163,7 +181,8 @@ def main() -> None:
     os.environ["MLX_ENABLE_TF32"] = "0"
     # As one rank by itself, whatever a launcher has left in the environment.
     with rehearse(1):
-        findings = [check_loss(_FOR_THE_LOSS), check_plan(size_for_this_machine())]
+        size = size_for_this_machine()
+        findings = [check_loss(_FOR_THE_LOSS), check_block(size), check_plan(size)]
     print(f"\n{json.dumps(findings)}")
 
 

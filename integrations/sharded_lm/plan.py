@@ -1,8 +1,10 @@
 """The command `sharded_lm.plan`: will this run fit, and how long will it take?"""
 
+import contextlib
 import json
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,8 @@ from sharded_lm.planning.auto import left_to_us
 from sharded_lm.planning.report import report
 from sharded_lm.planning.text import as_text
 
+# The seconds after which it says that it is working. The imports have taken as long again.
+_PATIENCE = 1.0
 _RULES: dict[str, values.Rule] = {
     "ranks": values.at_least(1),
     "memory": lambda written: list(map(values.positive_size, values.parts(written))),
@@ -71,10 +75,22 @@ def parse(argv: Sequence[str] | None) -> SimpleNamespace:
     return args
 
 
+@contextlib.contextmanager
+def _showing_work() -> Iterator[None]:
+    """On standard error, so that the answer can still be piped."""
+    timer = threading.Timer(_PATIENCE, print, ["planning…"], {"file": sys.stderr, "flush": True})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     try:
         args = parse(argv)
-        result = report(args)
+        with _showing_work():
+            result = report(args)
     except (ValueError, OSError) as error:
         sys.exit(error_lines("sharded_lm.plan", error))
     print(json.dumps(result, indent=2) if args.json else as_text(result))

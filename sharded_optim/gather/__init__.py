@@ -9,6 +9,7 @@
 - `tiles` calls blocks a few tokens at a time, and `folding` sends several micro-batches through
   them together, if the model is `foldable`.
 - `functional` calls a module with other arrays, and `known` lists the modules that may be cut.
+- `distinct` spares those modules padding and repeated tokens, by `wrapping` their calls.
 - `backward` reduce-scatters the gradients.
 
 `edits`, `rebinding` and `spoiled` catch changes to the weights, `scaling` serves float16, and

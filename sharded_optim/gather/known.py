@@ -26,7 +26,8 @@ class Known:
 
     # Classes that work along the last axis alone, if the modules inside them do.
     token_classes: frozenset[str]
-    # Files in which every class treats each row of a batch alone, and classes that do.
+    # Files in which every class treats each row of a batch alone, and lets a token see only those
+    # before it. And other classes that do.
     row_files: frozenset[str] = frozenset()
     row_classes: frozenset[str] = frozenset()
     # The packages whose functions those classes call. A function from any other is a patch.
@@ -53,7 +54,13 @@ MLX = Known(
         },
     ),
     row_classes=class_names(
-        "mlx.nn.layers", {"convolution": "Conv1d", "positional_encoding": "RoPE"}
+        "mlx.nn.layers",
+        {
+            "convolution": "Conv1d",
+            "embedding": "Embedding",
+            "positional_encoding": "RoPE",
+            "quantized": "QuantizedEmbedding",
+        },
     ),
     packages=frozenset({"mlx", "numpy", *sys.stdlib_module_names}),
 )

@@ -70,6 +70,7 @@ class Costs:
     disk: DiskUse = DiskUse()
     # The part of `held` that follows the rank's share.
     shards: int = 0
+    moves_in_each_pass: bool = False
 
 
 def costs(plan: Plan, accumulation: int, sharded: bool = True, rank: int = 0) -> Costs:
@@ -79,7 +80,9 @@ def costs(plan: Plan, accumulation: int, sharded: bool = True, rank: int = 0) ->
         shards = sum(
             sum(_shards(b, plan, accumulation, rank)) for b in plan.buckets if not b.state_on_disk
         )
-        return Costs(held, sent, kept, disk_use(plan, accumulation, rank), shards)
+        return Costs(
+            held, sent, kept, disk_use(plan, accumulation, rank), shards, moves_in_each_pass(plan)
+        )
     held, ranks = _stock_footprint(plan), plan.partition.ranks
     return Costs(held, 2 * held.gradients * (ranks - 1) // ranks)
 

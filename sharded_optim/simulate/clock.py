@@ -1,6 +1,6 @@
 """How long an update takes: the longer of what overlaps, plus what does not, plus the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..compat.scheduling import command_buffer_limits
@@ -19,7 +19,7 @@ class Times:
     link: float
     disk: float
     host: float
-    # For a pass over one micro-batch that takes no gradients.
+    # For as many rows, where no gradient is taken.
     validation: float
 
     @property
@@ -32,11 +32,13 @@ class Times:
 class Passes:
     """An update's gradient passes, and what the traced one stands for."""
 
-    count: int
-    # The update's micro-batches over those that were traced, and how many were.
+    count: float
+    # The update's work over the traced one's, and its micro-batches over those that were traced.
     repeats: float
-    traced: int
+    graphs: float
     compiled: bool
+    # The share of the blocks' forward passes that is not made.
+    skipped: float = 0.0
 
 
 def update_times(
@@ -45,12 +47,16 @@ def update_times(
     forward, backward, head, update = (
         speeds.seconds(tasks) for tasks in (work.forward, work.backward, work.head, work.update)
     )
-    compute = (forward + backward + head) * passes.repeats + update
-    link = memory.bytes_in_turn(plan, passes.count) / link_rate
-    use = memory.disk_use(plan, passes.count, rank)
-    disk = use.read / speeds.read + use.written / speeds.write
-    nodes = work.nodes * passes.repeats + work.update_nodes
-    pauses = work.pauses * passes.repeats + work.update_pauses
+    forward *= 1 - passes.skipped
+    kernels = sum(sum(tasks.values()) for tasks in (work.forward, work.backward, work.head))
+    starts = (kernels * passes.graphs + sum(work.update.values())) * speeds.launch
+    compute = (forward + backward + head) * passes.repeats + update + starts
+    link = _between(passes.count, lambda count: memory.bytes_in_turn(plan, count) / link_rate)
+    disk = _between(
+        passes.count, lambda count: _seconds(memory.disk_use(plan, count, rank), speeds)
+    )
+    nodes = work.nodes * passes.graphs + work.update_nodes
+    pauses = work.pauses * passes.graphs + work.update_pauses
     # A compiled step is built once, and only copied at each call.
     host = nodes * speeds.build * (1 if passes.compiled else 2)
     # After a pause the GPU is idle until the host has filled a command buffer.
@@ -78,8 +84,20 @@ def update_times(
 
     # The host queues work while it is being done, unless it is the slower of the two.
     total = max(compute + link + disk - hidden, nodes * speeds.queue) + host
-    validation = (forward + head / 3) / passes.traced + sum(early for _, early, _ in moves)
+    validation = (forward + head / 3) * passes.repeats + passes.count * sum(
+        early for _, early, _ in moves
+    )
     return Times(total, compute, link, disk, host, validation)
+
+
+def _between(passes: float, seconds: Callable[[int], float]) -> float:
+    """Updates differ in their numbers of passes, so the mean need not be whole."""
+    whole, part = divmod(passes, 1)
+    return (1 - part) * seconds(int(whole)) + (part and part * seconds(int(whole) + 1))
+
+
+def _seconds(use: memory.DiskUse, speeds: Speeds) -> float:
+    return use.read / speeds.read + use.written / speeds.write
 
 
 def _hidden(compute: float, moves: Sequence[float]) -> float:

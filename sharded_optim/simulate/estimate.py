@@ -13,7 +13,6 @@ from mlx.utils import tree_map
 
 from ..compat.graph import Graph
 from ..compat.probes import check_mlx
-from ..compat.transforms import Arrays
 from ..distributed.backends import Group
 from ..layout.partition import Partition
 from ..layout.units import Param, flatten, survey
@@ -93,14 +92,24 @@ class Estimate:
         memory.keep_named(self.plan, {bucket.label for bucket in self.plan.buckets})
 
     def trace(
-        self, compile_step: Compile, batch: Arrays, folded: int = 1, skip_blocks: bool = True
+        self,
+        compile_step: Compile,
+        batch: list[Any],
+        tokens: mx.array,
+        shape: tuple[int, ...],
+        folded: int = 1,
+        compiled: bool = True,
+        skip_blocks: bool = True,
     ) -> Traced:
-        """Rank 0's step, whose loss takes `folded` such batches. The model is of no use after."""
+        """Rank 0's step. The model is of no use after.
+
+        `batch` has `folded` micro-batches, and each makes inputs of this `shape` from `tokens`.
+        """
         plan, carries = self.plan, self._passes > 1
         few = plan.stage < 2 and sum(len(b.layout.pieces) for b in plan.buckets) <= _FEW_PIECES
         self._model.train()
         with rehearse(plan.partition.ranks) as group:
-            blocks = Blocks(self._model, plan, batch[0][:, :-1], skip_blocks, few)
+            blocks = Blocks(self._model, plan, mx.zeros(shape, mx.int32), skip_blocks, few)
             step, state = compile_step(self._start(blocks.plan, group))
             blocks.mark()
             carried = (
@@ -109,14 +118,14 @@ class Estimate:
             pieces, views = _as_updated(blocks.plan) if self._sharded else ([], set())
             given = [*pieces, *(a for a in _arrays([state, batch, carried]) if id(a) not in views)]
             self._disk.rounds.clear()
-            if folded > 1 or plan.offloads:
+            if not compiled or plan.offloads:
                 loss, *results = self._uncompiled(step, batch, carried)
             else:
                 loss, *results = step(batch, carried, True)[:-1]
         outputs, rounds = _arrays([state, loss, results]), self._disk.rounds
         graph = Graph([*outputs, *(array for arrays in rounds for array in arrays)], given)
         ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
-        sources = [*graph.leaves_like(batch[0]), graph.value(self._disk.row_origin)]
+        sources = [*graph.leaves_like(tokens), graph.value(self._disk.row_origin)]
         played = Lifetimes(ends, sources, earlier)
         blocks.loops.unfold(played.buffers)
 
@@ -124,8 +133,7 @@ class Estimate:
         traced = memory.costs(blocks.plan, self._passes, self._sharded).held
         before = whole.resting + (whole.gradients if carries else 0)
         gradients = 0 if carries else whole.gradients - traced.gradients
-        rows, tokens = batch[0].shape
-        reader = PeakReader(graph, played, blocks, (rows, tokens - 1), folded)
+        reader = PeakReader(graph, played, blocks, shape, folded)
         peaks = reader.peaks(graph.value(loss), before, gradients)
         return Traced(peaks, self._work(graph, played, blocks, loss))
 
@@ -139,7 +147,7 @@ class Estimate:
         last = graph.value(self._end_of_pass)
         return tally.work(graph.value(loss), last, blocks.vocabulary, whole / traced)
 
-    def _uncompiled(self, step: Callable[..., Any], batch: Arrays, carried: Any) -> list[Any]:
+    def _uncompiled(self, step: Callable[..., Any], batch: list[Any], carried: Any) -> list[Any]:
         """That update would read the gradients' norm, so it is made apart."""
         sharding = self._sharding
         mx.disable_compile()

@@ -68,7 +68,7 @@ class PeakReader:
         for buffer in (buffer for buffer in self._played.buffers if buffer.from_source):
             if buffer.shape[-1:] == (self._blocks.vocabulary,):
                 logits.append(buffer)
-            elif _is_of_attention(buffer, (self._shape[1],) * 2):
+            elif _is_of_attention(buffer, self._shape[1]):
                 attention.append(buffer)
             elif buffer.maker in forward:
                 activations.append(buffer)
@@ -91,9 +91,9 @@ class PeakReader:
         """What the skipped blocks would save for backward, and when half of that would be freed."""
         saved: list[tuple[float, int]] = []
         for sample in self._blocks.samples:
-            tags = (sample.marks.start, sample.marks.end, sample.next_marks.end)
-            start, end, next_end = (self._played.first_use[self._graph.value(tag)] for tag in tags)
-            own = (b for b in among if start < b.born < end and b.last_read > next_end)
+            tags = (sample.marks.start, sample.marks.end, self._blocks.last_marks.end)
+            start, end, last = (self._played.first_use[self._graph.value(tag)] for tag in tags)
+            own = (b for b in among if start < b.born < end and b.last_read > last)
             saved += [(buffer.freed, buffer.nbytes * sample.skipped) for buffer in own]
         total = left = sum(nbytes for _, nbytes in saved)
         for freed, nbytes in sorted(saved):
@@ -102,8 +102,8 @@ class PeakReader:
         return 0, 0
 
 
-def _is_of_attention(buffer: Buffer, square: tuple[int, ...]) -> bool:
-    """Whether it holds scores: all of them, or a fused kernel's block of them and its sums."""
+def _is_of_attention(buffer: Buffer, tokens: int) -> bool:
+    """Whether it holds scores: all or a chunk of them, or a fused kernel's block and sums."""
     if buffer.is_scratch and buffer.maker:
         return buffer.maker.name.startswith("ScaledDotProductAttention")
-    return len(buffer.shape) > 3 and buffer.shape[-2:] == square
+    return len(buffer.shape) > 3 and buffer.shape[-1] == tokens

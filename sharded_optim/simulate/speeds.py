@@ -18,7 +18,13 @@ _MAC_BANDWIDTH = 400e9
 _MAC_DISK = 3e9
 _MAC_SECONDS_A_NODE = 1e-6
 _MAC_SECONDS_A_PAUSE = 3e-4
+_MAC_SECONDS_A_KERNEL = 4e-6
 _WIDTH = 1024
+_EXPERTS = 8
+# Larger than any Mac's cache, so that the memory itself is timed.
+_UNCACHED_BYTES = 2**27
+# What `probe_speed` may take.
+PROBE_BYTES = 2**25
 _FEWEST_ROWS, _MOST_ROWS = 16, 4096
 _MOST_REPEATS = 64
 _LONG_ENOUGH = 0.015  # Seconds.
@@ -41,12 +47,15 @@ class Speeds:
     # The disk's bytes a second.
     read: float = _MAC_DISK
     write: float = _MAC_DISK
+    # What a GPU takes to start a kernel.
+    launch: float = 0.0
 
     @classmethod
     def of_a_mac(cls, tflops: float) -> "Speeds":
         by_kind = dict.fromkeys(KINDS, tflops * 1e12) | {"bytes": _MAC_BANDWIDTH}
         rates = {f"{kind} {size}": rate for kind, rate in by_kind.items() for size in (2, 4)}
-        return cls(rates, True, _MAC_SECONDS_A_NODE, _MAC_SECONDS_A_NODE, _MAC_SECONDS_A_PAUSE)
+        host = _MAC_SECONDS_A_NODE, _MAC_SECONDS_A_NODE, _MAC_SECONDS_A_PAUSE
+        return cls(rates, True, *host, launch=_MAC_SECONDS_A_KERNEL)
 
     @property
     def tflops(self) -> float:
@@ -63,17 +72,44 @@ class Speeds:
         return total
 
 
-def measure_speeds() -> Speeds:
-    """Of the default device, in a second or two. The disk is left as it is assumed."""
+def probe_speed() -> float:
+    """The default device's FLOPs a second just now, from a moment of products."""
+    on_gpu = mx.default_device().type == mx.gpu
+    rows, dtype, count = (512, mx.float16, 32) if on_gpu else (128, mx.float32, 2)
+    mx.eval(matrix := mx.ones((rows, 4 * rows), dtype))
+    products = [matrix @ matrix.T for _ in range(count)]
+    began = time.perf_counter()
+    mx.eval(products)
+    return count * 2 * rows * matrix.size / (time.perf_counter() - began)
+
+
+def measure_speeds(half: mx.Dtype = mx.bfloat16, room: int = 2**30) -> Speeds:
+    """Of the default device, in a second or two and about `room` bytes. The disk is not timed."""
     rates = {}
-    for dtype in (mx.bfloat16, mx.float32):
+    for dtype in (half, mx.float32):
         for kind, (kernel, amount) in _kernels(dtype).items():
             rates[f"{kind} {dtype.size}"] = amount * _elements_a_second(kernel, dtype)
     on_gpu = mx.default_device().type == mx.gpu
+    if on_gpu:
+        rates["bytes 2"] = rates["bytes 4"] = _bandwidth(min(_UNCACHED_BYTES, room // 4))
     build, queue = _seconds_a_node(lambda x: x + x, 2000)
     # `paced` waits twice. The empty nodes that make it wait are counted as nodes too.
     pause = _seconds_a_node(lambda x: paced(x + x), 20)[1] / 2 if on_gpu else 0.0
-    return Speeds(rates, on_gpu, build, queue, pause)
+    # A run of tiny kernels takes the longer of their queueing and their starts.
+    launch = min(queue, _MAC_SECONDS_A_KERNEL) if on_gpu else 0.0
+    return Speeds(rates, on_gpu, build, queue, pause, launch=launch)
+
+
+def _bandwidth(nbytes: int) -> float:
+    seconds = math.inf
+    for _ in range(3):
+        mx.eval(x := mx.zeros(max(1, nbytes // 4)))
+        began = time.perf_counter()
+        for _ in range(_MOST_REPEATS):
+            x = -x
+        mx.eval(x)
+        seconds = min(seconds, time.perf_counter() - began)
+    return 2 * _MOST_REPEATS * x.nbytes / seconds
 
 
 def _kernels(dtype: mx.Dtype) -> dict[str, tuple[Kernel, float]]:
@@ -83,12 +119,14 @@ def _kernels(dtype: mx.Dtype) -> dict[str, tuple[Kernel, float]]:
     scales = mx.full((_WIDTH, _WIDTH // 64), 0.5 / _WIDTH, dtype)
     mx.eval(weights, packed, scales)
 
-    # The CPU takes the rows of an expert one at a time, and only in float32.
-    expert = weights[None].astype(dtype if mx.default_device().type == mx.gpu else mx.float32)
+    # The CPU takes the rows of an expert one at a time, and only in float32. A GPU is slower on a
+    # few rows for each of several experts than on all of them for one.
+    on_gpu = mx.default_device().type == mx.gpu
+    expert = mx.stack([weights] * _EXPERTS) if on_gpu else weights[None].astype(mx.float32)
     mx.eval(expert)
 
     def through_an_expert(x: mx.array) -> mx.array:
-        chosen = mx.zeros(len(x), mx.uint32)
+        chosen = mx.arange(len(x), dtype=mx.uint32) * len(expert) // len(x)
         rows = mx.gather_mm(
             x[:, None], expert.swapaxes(1, 2), rhs_indices=chosen, sorted_indices=True
         )

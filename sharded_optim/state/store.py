@@ -8,7 +8,7 @@ import mlx.core as mx
 from ..distributed.cluster import Cluster
 from ..layout.encodings import NEAREST, Dither
 from ..layout.units import Param
-from ..plan.buckets import MASTER, Bucket, Kind, Plan
+from ..plan.buckets import MASTER, Bucket, Kind, Plan, Residence
 from .shards import Shards
 from .storage import Storage
 from .sync import StepSync
@@ -61,6 +61,21 @@ class Store(Shards):
         if wholes := self.sources[bucket].held():
             self._backings[bucket].end_round(list(wholes))
             self._backings[bucket].start_rounds()
+
+    def stop_keeping(self, bucket: Bucket) -> bool:
+        """Between updates: fetch it for each use from now on, if there is a place to fetch from."""
+        if not bucket.kept or (bucket.kept_as_is and not bucket.offloaded):
+            return False
+        kept, placeholders = self.sources[bucket], bucket.weights()
+        needs_a_place = bucket.kept_as_is
+        bucket.residence = Residence.TRANSIENT
+        self.sources[bucket] = source = self.storage.source(bucket, self)
+        if needs_a_place:
+            bucket.put(kept.finish([]))
+            source.take_in()
+            bucket.put(placeholders)
+        kept.held().clear()
+        return True
 
     def free(self) -> None:
         for bucket, kind in self._codes:

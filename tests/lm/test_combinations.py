@@ -106,7 +106,7 @@ def draw(seed):
 def write_data(case, folder):
     """Chats of one or two turns. Returns them as the textbook's rows.
 
-    Ragged ones are padded to 33 or to 65 tokens.
+    Ragged ones are padded to 33 or to 65 tokens. With every other seed, all start alike.
     """
     rng, lines, rows = random.Random(case.seed), [], []
     size = case.split[0] * case.split[1]
@@ -116,6 +116,8 @@ def write_data(case, folder):
         for number, role in enumerate(roles, 1):
             words = [rng.randrange(FIRST_WORD, VOCAB_SIZE) for _ in range(rng.randint(1, 13))]
             words = words if case.ragged else words[:1] * 4
+            if number == 1 and case.seed % 2:
+                words = [*range(FIRST_WORD, 30), *words]
             messages.append({"role": role, "content": " ".join(f"w{word}" for word in words)})
             taken = {
                 "all": True,

@@ -68,6 +68,8 @@ def by_pytorch(train_on):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+    # This model's stop token is also its padding, whose row transformers would give no gradient.
+    model.get_input_embeddings().padding_idx = None
     optimizer, start, losses = torch.optim.SGD(model.parameters(), RATE), weights(), []
     order = np.random.default_rng([SEED, 0]).permutation(len(CHATS))
     for rows in np.split(order, [BATCH]):

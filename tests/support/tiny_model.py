@@ -52,11 +52,12 @@ def write_model(folder, *, flat=False, **config_overrides):
             weights[name] = mx.full(value.shape, fill, value.dtype)
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(folder, min(config["vocab_size"], CONFIG["vocab_size"]))
+    write_tokenizer(folder, min(config["vocab_size"], CONFIG["vocab_size"]))
     return folder
 
 
-def _write_tokenizer(folder, size):
+def write_tokenizer(folder, size=CONFIG["vocab_size"]):
+    folder = Path(folder)
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -18,7 +18,8 @@ A model's blocks reach this code, so it reads no global that can change.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -44,12 +45,15 @@ def in_spans(
     *,
     chunk: int = _CHUNK,
     span: int | None = None,
+    sketch: bool = False,
 ) -> tuple[mx.array, mx.array]:
     """Every token's `y`, and the last state, as from mlx-lm's `gated_delta_ops`.
 
     `q` and `k` are `[rows, tokens, key heads, key width]`, `v` is `[rows, tokens, heads, value
     width]`, `beta` is `[rows, tokens, heads]`, and `mask` is `[rows, tokens]`. `g` is like `beta`,
     or has a gate for each channel of a key as well. `chunk` is a power of two.
+
+    A `sketch` is for a plan of the memory. Only its first span computes, and the rest hold as much.
     """
     rows, tokens, heads, value_width = v.shape
     if state is None:
@@ -59,20 +63,27 @@ def in_spans(
     columns = [q, k, v, g, beta]
     if mask is not None:
         columns.append(mask.astype(mx.float32))
-    one_span = _recomputed_span(chunk, q.dtype)
+    one_span = _recomputed_span(partial(_by_chunks, chunk), q.dtype)
     cuts = list(range(span, tokens, span))
     ys = []
     for parts in zip(*(mx.split(column, cuts, axis=1) for column in columns)):
         y, state = one_span(state, *parts)
         ys.append(y)
+        if sketch:
+            one_span = _recomputed_span(_any_function_of_all, q.dtype)
     return mx.concatenate(ys, axis=1), state
 
 
-def _recomputed_span(chunk: int, y_dtype: mx.Dtype) -> Any:
-    """`_by_chunks` in float32, as a function that keeps only its arguments for backward."""
+def _any_function_of_all(state: mx.array, *columns: mx.array) -> tuple[mx.array, mx.array]:
+    total = mx.stack([column.sum() for column in columns]).sum()
+    return columns[2] + total, state + total
+
+
+def _recomputed_span(rule: Callable[..., Any], y_dtype: mx.Dtype) -> Any:
+    """`rule` in float32, as a function that keeps only its arguments for backward."""
 
     def run(*arrays: mx.array) -> list[mx.array]:
-        y, state = _by_chunks(chunk, *(array.astype(mx.float32) for array in arrays))
+        y, state = rule(*(array.astype(mx.float32) for array in arrays))
         return [y.astype(y_dtype), state]
 
     # Left alone, MLX would begin all the spans at once and finish none. So each waits for the one

@@ -1,6 +1,7 @@
 """mlx-lm's own set-up and trainer, stopped before they compute anything."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -54,11 +55,12 @@ def tensors_from_config(folder: Path) -> dict[str, mx.array]:
     model.update(tree_map_with_path(cast, model.parameters()))
     if how := config.get("quantization"):
         # The config lists the layers that have settings of their own, but not those left out.
+        by_tail = {_tail(name): own for name, own in how.items() if "vision" not in name}
         wanted = getattr(model, "quant_predicate", None) or (lambda *_: True)
 
         def quantizes(path: str, module: Any) -> Any:
-            if path in how:
-                return how[path]
+            if (own := how.get(path, by_tail.get(_tail(path)))) is not None:
+                return own
             if not hasattr(module, "to_quantized") or module.weight.shape[-1] % how["group_size"]:
                 return False
             return bool(wanted(path, module))
@@ -72,11 +74,19 @@ def tensors_from_config(folder: Path) -> dict[str, mx.array]:
     return dict(tree_flatten(model.parameters()))
 
 
+def _tail(path: str) -> str:
+    """A checkpoint and mlx-lm may nest a multimodal model's blocks under other names."""
+    return re.sub(r"^((model|language_model)\.)+", "", path)
+
+
 @contextlib.contextmanager
-def as_trained(keywords: dict[str, Any], sharded: bool) -> Iterator[None]:
+def as_trained(keywords: dict[str, Any], sharded: bool, sketch: bool) -> Iterator[None]:
     """Around a trace: what a run with these keywords would have around its trainer."""
     model, longest = keywords["model"], keywords["args"].max_seq_length
-    with attention_that_trains(model, longest), recurrence_that_fits(model, sharded):
+    with (
+        attention_that_trains(model, longest, sharded, sketch),
+        recurrence_that_fits(model, sharded, sketch),
+    ):
         yield
 
 

@@ -6,61 +6,39 @@ That loop keeps a state for every token. Every model file reaches it by one name
 
 import contextlib
 import sys
-import threading
-from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 from mlx.nn import Module
 
 from sharded_lm.compat import delta_proofs, delta_rule
 from sharded_lm.compat.delta_proofs import Rule
+from sharded_lm.compat.standing_in import standing_in
 from sharded_optim.integration import warn
 
 _MODULE = "mlx_lm.models.gated_delta"
 
 
-class _Replacement:
-    """Runs may nest or overlap in threads. The first swaps the function, the last undoes that."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._runs = 0
-        self._original: Any = None
-
-    @contextlib.contextmanager
-    def held(self, upstream: Any) -> Iterator[None]:
-        with self._lock:
-            if not self._runs:
-                self._original = upstream.gated_delta_ops
-                upstream.gated_delta_ops = _in_place_of(self._original)
-            self._runs += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._runs -= 1
-                if not self._runs:
-                    upstream.gated_delta_ops = self._original
-
-
-_replacement = _Replacement()
-
-
-def recurrence_that_fits(model: Module, sharded: bool) -> contextlib.AbstractContextManager[object]:
+def recurrence_that_fits(
+    model: Module, sharded: bool, sketch: bool = False
+) -> contextlib.AbstractContextManager[object]:
     """Around a run, or the planner's trace of it. A run that is not `sharded` stays mlx-lm's own.
 
     Enter it outside `mx.compile`, since the first use evaluates a trial.
     """
     upstream = sys.modules.get(_MODULE)
-    if not sharded or not hasattr(upstream, "gated_delta_ops"):
+    if not sharded or upstream is None or not hasattr(upstream, "gated_delta_ops"):
         return contextlib.nullcontext()
+    if not has_delta_rule(model):
+        return contextlib.nullcontext()
+    return standing_in(upstream, "gated_delta_ops", partial(_in_place_of, sketch))
+
+
+def has_delta_rule(model: Module) -> bool:
     # Every layer of this rule has a parameter of that name.
-    if not any("A_log" in module for module in model.modules()):
-        return contextlib.nullcontext()
-    return _replacement.held(upstream)
+    return _MODULE in sys.modules and any("A_log" in module for module in model.modules())
 
 
-def _in_place_of(original: Rule) -> Rule:
+def _in_place_of(sketch: bool, original: Rule) -> Rule:
     if not delta_proofs.loops_over_tokens(original):
         return original
     if not delta_proofs.chunks_match(original):
@@ -69,4 +47,4 @@ def _in_place_of(original: Rule) -> Rule:
             "with its own loop, which needs far more memory. Upgrade sharded-optim."
         )
         return original
-    return delta_rule.in_spans
+    return partial(delta_rule.in_spans, sketch=True) if sketch else delta_rule.in_spans

@@ -16,6 +16,7 @@ from mlx_lm.tuner.callbacks import TrainingCallback
 
 from sharded_lm.compat.reuse import rebound, varied
 from sharded_lm.compat.saves import NEVER
+from sharded_optim.integration import CompileOff
 
 
 def set_up(model: Module, args: SimpleNamespace, quiet: bool = False) -> dict[str, Any]:
@@ -56,14 +57,21 @@ class Trainer:
     args: trainer.TrainingArgs
     loss: Callable[..., Any]
 
-    def take(self, batches: Iterable[Any], passes: int, hear: Callable[[Stepped], None]) -> None:
+    def take(
+        self, batches: Iterable[tuple[Any, bool]], passes: int, hear: Callable[[Stepped], None]
+    ) -> None:
         """A step for each batch, and an update after every `passes` steps.
 
-        The next batch is asked for once the last step has been evaluated and heard of.
+        Each comes with whether its step may be compiled. The next is asked for once the last step
+        has been evaluated and heard of.
         """
 
         def iterate_batches(**_: Any) -> Iterator[Any]:
-            yield from batches
+            for batch, compiles in batches:
+                if not compiles:
+                    for_this_step.callback(CompileOff().end)
+                yield batch
+                for_this_step.close()
             raise _Finished
 
         args = replace(
@@ -74,7 +82,7 @@ class Trainer:
             steps_per_report=1,
             steps_per_save=NEVER,
         )
-        with contextlib.suppress(_Finished):
+        with contextlib.suppress(_Finished), contextlib.ExitStack() as for_this_step:
             trainer.train(
                 model=self.model,
                 optimizer=self.optimizer,

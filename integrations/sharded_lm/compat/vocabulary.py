@@ -18,6 +18,16 @@ def vocabulary_size(model: nn.Module) -> int | None:
     return max(tables & declared or tables, default=None)
 
 
+def table_shape(model: nn.Module) -> tuple[int, int] | None:
+    """The tokens that the model knows and its width, as its settings declare them."""
+    for module in nn.Module.modules(model)[::-1]:
+        settings = getattr(module, "args", None) or getattr(module, "config", None)
+        sizes = [getattr(settings, name, None) for name in ("vocab_size", "hidden_size")]
+        if isinstance(sizes[0], int) and isinstance(sizes[1], int):
+            return sizes[0], sizes[1]
+    return None
+
+
 def head_path(model: nn.Module) -> str | None:
     """The layer whose rows give the logits: a head of its own, or else the tied embedding."""
     size = vocabulary_size(model)

@@ -39,8 +39,8 @@ class Chunks:
         self._latest: list[mx.array] = []
 
     def cut(self, hidden: mx.array, *columns: mx.array) -> Iterator[list[mx.array]]:
-        """Each chunk of these, as one row. It waits until the last chunk's logits are freed."""
-        flats = [mx.stop_gradient(x).reshape(1, -1, *x.shape[2:]) for x in (hidden, *columns)]
+        """Each chunk of these single rows. It waits until the last chunk's logits are freed."""
+        flats = [mx.stop_gradient(x) for x in (hidden, *columns)]
         for start in range(0, flats[0].shape[1], self._size):
             first, *rest = (flat[:, start : start + self._size] for flat in flats)
             if self._latest:

@@ -11,22 +11,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.nn import Module
 
+from sharded_lm.head.batch import MicroBatch, through_together
 from sharded_lm.head.chunks import Chunks, cross_entropy
 from sharded_lm.head.split import Splitter
 from sharded_lm.head.twin import Head
-from sharded_optim.integration import as_call_of, side_by_side, tracing, with_vjp
-
-
-class Batch:
-    """Padded rows of tokens. Each target's cross-entropy, times `share`, adds to the loss."""
-
-    def __init__(self, tokens: mx.array, is_target: mx.array, share: mx.array) -> None:
-        self.inputs, self.targets = tokens[:, :-1], tokens[:, 1:]
-        self.mask, self.share = is_target[:, 1:], share
-
-    def plain_loss(self, logits: mx.array) -> mx.array:
-        each: mx.array = nn.losses.cross_entropy(logits, self.targets) * self.mask
-        return each.astype(mx.float32).sum() * self.share
+from sharded_optim.integration import as_call_of, tracing, with_vjp
 
 
 def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
@@ -39,86 +28,87 @@ def loss(model: Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, m
     positions = mx.arange(batch.shape[1])
     is_target = (positions >= mx.maximum(lengths[:, :1], 1)) & (positions < lengths[:, 1:])
     count = is_target.sum()
-    return total_loss(model, [Batch(batch, is_target, 1 / mx.maximum(count, 1))]), count
+    return total_loss(model, [MicroBatch.of(batch, is_target)], 1 / mx.maximum(count, 1)), count
 
 
-def loss_of_pass(
-    model: Module, batches: Sequence[tuple[mx.array, mx.array]], share: mx.array
-) -> tuple[mx.array, mx.array]:
-    """As the trainer's `loss`, for micro-batches of tokens and whether each is a target."""
-    count = mx.stack([is_target.sum() for _, is_target in batches]).sum()
-    return total_loss(model, [Batch(*batch, share) for batch in batches]), count
-
-
-def total_loss(model: Module, batches: Sequence[Batch]) -> mx.array:
-    """Several batches go through each unit together, which needs tiles."""
+def total_loss(model: Module, batches: Sequence[MicroBatch], share: mx.array) -> mx.array:
+    """The sum of the targets' cross-entropies, times `share`."""
     split = Splitter(model)
 
     def plain(all_logits: Sequence[mx.array]) -> mx.array:
-        each = [batch.plain_loss(logits) for batch, logits in zip(batches, all_logits)]
-        return sum(each[1:], each[0])
+        each = [_plain_total(batch, logits) for batch, logits in zip(batches, all_logits)]
+        return sum(each[1:], each[0]) * share
 
     def run() -> mx.array:
-        found = side_by_side(model, [partial(split, batch.inputs) for batch in batches])
+        found = through_together(model, batches, split)
         heads = [head for head in found if isinstance(head, Head)]
         if len(heads) < len(found):
             return plain([one.logits if isinstance(one, Head) else one for one in found])
+        hiddens = [batch.at_targets(head.hidden) for head, batch in zip(heads, batches)]
+        # The heads differ only in their hidden states, so the first one's weights serve them all.
         if not tracing():
-            return _values(heads, batches)
-        return _with_gradients(heads, batches, model.training)
+            return _values(heads[0], hiddens, batches) * share
+        return _with_gradients(heads[0], hiddens, batches, share, model.training)
 
     if not split.possible:
-        return plain([model(batch.inputs) for batch in batches])
+        return plain([batch.through(model) for batch in batches])
     result: mx.array = as_call_of(model, run)
     return result
 
 
-def _total(targets: mx.array, mask: mx.array, logits: mx.array) -> mx.array:
-    return (cross_entropy(logits, targets) * mask).sum()
+def _plain_total(batch: MicroBatch, logits: mx.array) -> mx.array:
+    each = nn.losses.cross_entropy(batch.at_targets(logits)[0], batch.targets)
+    total: mx.array = (each.astype(mx.float32) * batch.weights).sum()
+    return total
 
 
-def _values(heads: Sequence[Head], batches: Sequence[Batch]) -> mx.array:
-    chunks, each = Chunks(heads[0], sum(batch.inputs.size for batch in batches)), []
-    for head, batch in zip(heads, batches):
-        total = mx.array(0.0)
-        for hidden, inputs, *rest in chunks.cut(head.hidden, *_columns(batch)):
+def _total(targets: mx.array, weights: mx.array, logits: mx.array) -> mx.array:
+    return (cross_entropy(logits, targets) * weights).sum()
+
+
+def _values(head: Head, hiddens: Sequence[mx.array], batches: Sequence[MicroBatch]) -> mx.array:
+    chunks, total = Chunks(head, sum(batch.targets.size for batch in batches)), mx.array(0.0)
+    for whole, batch in zip(hiddens, batches):
+        for hidden, inputs, *rest in chunks.cut(whole, *_columns(batch)):
             total = total + chunks.value(partial(_total, *rest), hidden, inputs)
-        each.append(total * batch.share)
-    return sum(each[1:], each[0])
+    return total
 
 
-def _with_gradients(heads: Sequence[Head], batches: Sequence[Batch], training: bool) -> mx.array:
-    """The heads differ only in their hidden states, so the first one's weights serve them all."""
-    chunks = Chunks(heads[0], sum(batch.inputs.size for batch in batches))
+def _with_gradients(
+    head: Head,
+    hiddens: Sequence[mx.array],
+    batches: Sequence[MicroBatch],
+    share: mx.array,
+    training: bool,
+) -> mx.array:
+    chunks = Chunks(head, sum(batch.targets.size for batch in batches))
     # A float16 model's loss scale arrives only in backward. Until then its gradients are those of
     # the sum, which do not underflow as the mean's would.
-    defers = heads[0].logits.dtype == mx.float16
-    each, to_hiddens = [], []
-    for head, batch in zip(heads, batches):
-        cotangent, share = (mx.array(1.0), batch.share) if defers else (batch.share, None)
-        total, parts = mx.array(0.0), []
-        for hidden, inputs, *rest in chunks.cut(head.hidden, *_columns(batch)):
+    defers = head.logits.dtype == mx.float16
+    cotangent, of_weights = (mx.array(1.0), share) if defers else (share, None)
+    total, to_hiddens = mx.array(0.0), []
+    for whole, batch in zip(hiddens, batches):
+        parts = []
+        for hidden, inputs, *rest in chunks.cut(whole, *_columns(batch)):
             function = partial(_total, *rest)
-            value, part = chunks.value_and_gradient(function, hidden, inputs, cotangent, share)
+            value, part = chunks.value_and_gradient(function, hidden, inputs, cotangent, of_weights)
             total = total + value
             parts.append(part)
             # A compiled validation must not compute gradients for the sake of their order.
             chunks.wait_for(total, alone=not training)
-        each.append(total * batch.share)
-        to_hiddens.append(mx.concatenate(parts, axis=1).reshape(head.hidden.shape))
+        to_hiddens.append(mx.concatenate(parts, axis=1))
 
     gradients = [*to_hiddens, *chunks.to_weights.values()]
-    deferred = [batch.share if defers else mx.array(1.0) for batch in batches]
+    deferred = [share if defers else mx.array(1.0)] * len(batches)
     deferred += [mx.array(1.0)] * len(chunks.to_weights)
 
     def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
-        factors = (cotangents[0] * share for share in deferred)
+        factors = (cotangents[0] * own for own in deferred)
         return [(g * f).astype(p.dtype) for p, g, f in zip(primals, gradients, factors)]
 
-    weights = [heads[0].weights[place] for place in chunks.to_weights]
-    primals = [*(head.hidden for head in heads), *weights]
-    return with_vjp(primals, [sum(each[1:], each[0])], vjp)[0]
+    weights = [head.weights[place] for place in chunks.to_weights]
+    return with_vjp([*hiddens, *weights], [total * share], vjp)[0]
 
 
-def _columns(batch: Batch) -> list[mx.array]:
-    return [batch.inputs, batch.targets, batch.mask]
+def _columns(batch: MicroBatch) -> list[mx.array]:
+    return [batch.at_targets(batch.inputs), batch.targets[None], batch.weights[None]]

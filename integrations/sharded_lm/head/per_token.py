@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 from mlx.nn import Module
 
+from sharded_lm.head.batch import MicroBatch, through_together
 from sharded_lm.head.chunks import Chunks, cross_entropy, without_underflow
 from sharded_lm.head.split import Splitter, tell
 from sharded_lm.head.twin import Head
@@ -27,11 +28,17 @@ def token_logprobs(model: Module, tokens: mx.array) -> mx.array:
     that this gives the same result, it warns once and holds them.
     """
     _check("token_logprobs", tokens, least=2)
+    batch = MicroBatch.of(tokens, mx.ones(tokens.shape, mx.bool_))
+    return target_logprobs(model, [batch])[0].reshape(batch.inputs.shape)
+
+
+def target_logprobs(model: Module, batches: Sequence[MicroBatch]) -> list[mx.array]:
+    """For each batch, the log-probabilities of its `targets`."""
 
     def logprobs(logits: mx.array, targets: mx.array) -> mx.array:
         return -cross_entropy(logits, targets, mx.float32)
 
-    return _per_token(model, tokens[:, :-1], logprobs, [tokens[:, 1:]])
+    return _per_token(model, batches, logprobs, [[batch.targets[None]] for batch in batches])
 
 
 def token_kl(teacher: Module, student: Module, inputs: mx.array) -> mx.array:
@@ -47,7 +54,9 @@ def token_kl(teacher: Module, student: Module, inputs: mx.array) -> mx.array:
         # After the student's, or MLX might compute all the teacher's chunks first.
         return _kl(logits_of(depends([own], [logits])[0], inputs), logits)
 
-    return _per_token(student, inputs, divergence, [column, inputs], models=2)
+    batch = MicroBatch(inputs, None, inputs.reshape(-1), mx.ones(inputs.size))
+    columns = [batch.at_targets(column), batch.at_targets(inputs)]
+    return _per_token(student, [batch], divergence, [columns], models=2)[0].reshape(inputs.shape)
 
 
 def _check(name: str, tokens: mx.array, least: int) -> None:
@@ -114,30 +123,35 @@ def _log_softmax(logits: mx.array) -> mx.array:
 
 def _per_token(
     model: Module,
-    inputs: mx.array,
+    batches: Sequence[MicroBatch],
     function: Function,
-    columns: Sequence[mx.array],
+    columns: Sequence[Sequence[mx.array]],
     models: int = 1,
-) -> mx.array:
+) -> list[mx.array]:
+    """For each batch and its columns, a value at each of its targets."""
     split = Splitter(model)
 
-    def run() -> mx.array:
-        head = split(inputs)
-        if not isinstance(head, Head):
-            return function(head, *columns)
-        if tracing() and not split.repeatable:
+    def values(head: Head | mx.array, batch: MicroBatch, own: Sequence[mx.array]) -> mx.array:
+        if isinstance(head, Head) and tracing() and not split.repeatable:
             tell(model, _UNSEEN)
-            return function(head.logits, *columns)
-        return _in_chunks(head, inputs, function, columns, models)
+            head = head.logits
+        if not isinstance(head, Head):
+            return function(batch.at_targets(head), *own)[0]
+        whole, inputs = batch.at_targets(head.hidden), batch.at_targets(batch.inputs)
+        return _in_chunks(head, whole, inputs, function, own, models)[0]
+
+    def run() -> list[mx.array]:
+        return list(map(values, through_together(model, batches, split), batches, columns))
 
     if not split.possible:
-        return function(model(inputs), *columns)
-    values: mx.array = as_call_of(model, run)
-    return values
+        return [values(batch.through(model), batch, own) for batch, own in zip(batches, columns)]
+    found: list[mx.array] = as_call_of(model, run)
+    return found
 
 
 def _in_chunks(
     head: Head,
+    whole: mx.array,
     inputs: mx.array,
     function: Function,
     columns: Sequence[mx.array],
@@ -149,9 +163,9 @@ def _in_chunks(
     chunks = Chunks(head, inputs.size, models)
     parts = [
         chunks.value(of_logits(rest), hidden, own)
-        for hidden, own, *rest in chunks.cut(head.hidden, inputs, *columns)
+        for hidden, own, *rest in chunks.cut(whole, inputs, *columns)
     ]
-    values = mx.concatenate(parts, axis=1).reshape(inputs.shape)
+    values = mx.concatenate(parts, axis=1)
     if not tracing():
         return values
     places = list(dict.fromkeys([*head.trainable, *head.multiplied]))
@@ -162,9 +176,9 @@ def _in_chunks(
         for hidden, own, *rest, cotangent in again.cut(primals[0], inputs, *columns, *cotangents):
             _, part = again.value_and_gradient(of_logits(rest), hidden, own, cotangent)
             to_hidden.append(part)
-        gradients = [mx.concatenate(to_hidden, axis=1).reshape(primals[0].shape)]
+        gradients = [mx.concatenate(to_hidden, axis=1)]
         for place, weight in zip(places, primals[1:]):
             gradients.append(again.to_weights.get(place, mx.zeros_like(weight)))
         return [gradient.astype(primal.dtype) for gradient, primal in zip(gradients, primals)]
 
-    return with_vjp([head.hidden, *(head.weights[place] for place in places)], [values], vjp)[0]
+    return with_vjp([whole, *(head.weights[place] for place in places)], [values], vjp)[0]

@@ -62,6 +62,10 @@ def check_row_shares(shares: Sequence[float] | None, ranks: int) -> None:
 
 def settle_train_on(args: SimpleNamespace, given: Collection[str]) -> None:
     """`mask_prompt` is mlx-lm's name for one value of `train_on`. Make the two agree."""
+    if args.objective == "dpo":
+        if args.zero_stage == 0:
+            raise InputError("objective: dpo needs zero_stage 1, 2 or 3; stage 0 is stock mlx-lm")
+        args.train_on, args.mask_prompt = "replies", False  # Those of the two answers.
     if args.mask_prompt and "train_on" not in given:
         args.train_on = "last_reply"
     if args.mask_prompt and args.train_on == "all":

@@ -15,7 +15,7 @@ from mlx_lm.tuner.datasets import create_dataset, load_dataset
 
 from sharded_lm.compat.datasets import digest_of
 from sharded_lm.inputs.errors import InputError, nearest, printable, quote
-from sharded_lm.inputs.formats import Format
+from sharded_lm.inputs.formats import PAIR_FIELDS, Format
 from sharded_lm.inputs.jsonl import Row, read_rows
 from sharded_optim.integration import warn
 
@@ -75,13 +75,15 @@ def datasets(
     args: SimpleNamespace, records: Records | None, tokenizer: Any
 ) -> tuple[Any, Any, Any]:
     """mlx-lm's train, valid and test sets, from what `read` returned. A missing one is `[]`."""
+    if args.objective == "dpo":
+        args = _reading_pairs(args)
     if records is None:
         try:
             train, valid, test = load_dataset(copy.deepcopy(args), tokenizer)  # It edits its args.
         except (ValueError, OSError) as error:
             raise InputError(
                 f"cannot load the Hugging Face dataset ({' '.join(str(error).split())}); "
-                "check its name, splits and fields"
+                "check its name, splits and fields, and for preference rows set objective: dpo"
             ) from error
         return train, valid, test
     train, valid, test = (
@@ -89,6 +91,16 @@ def datasets(
         for rows in (records.train, records.valid, records.test)
     )
     return train, valid, test
+
+
+def _reading_pairs(args: SimpleNamespace) -> SimpleNamespace:
+    """mlx-lm knows no such rows, and only holds them for us. It takes any two fields for that."""
+    fields = dict(zip(("prompt_feature", "completion_feature"), PAIR_FIELDS))
+    args = SimpleNamespace(**vars(args) | fields)
+    if entries := getattr(args, "hf_dataset", None):
+        entries = entries if isinstance(entries, list) else [entries]
+        args.hf_dataset = [entry | fields for entry in entries]
+    return args
 
 
 def rows_in_epochs(epochs: float, rows: int) -> int:

@@ -15,6 +15,7 @@ _FORMATS = {
     "chat": {"chat_feature": "messages"},
     "text": {"text_feature": "text"},
 }
+PAIR_FIELDS = ["chosen", "rejected"]
 REPLY_ROLES = {"assistant", "model"}
 RESULT_ROLES = {"tool", "function", "ipython", "observation"}
 ROLES = {"system", "developer", "user", *REPLY_ROLES, *RESULT_ROLES}
@@ -28,9 +29,22 @@ class Format:
             kind: [getattr(args, option, usual) for option, usual in features.items()]
             for kind, features in _FORMATS.items()
         }
+        is_pair = set(PAIR_FIELDS) <= _cased(first, PAIR_FIELDS).keys()
+        if args.objective == "dpo":
+            formats = {"pairs": PAIR_FIELDS}
+            if not is_pair:
+                raise InputError(
+                    f"objective dpo needs the fields 'prompt', 'chosen' and 'rejected', found "
+                    f"{_names(first)}; rename them, or drop objective"
+                )
         exact = (kind for kind, fields in formats.items() if set(fields) <= first.keys())
         close = (k for k, fields in formats.items() if set(fields) <= _cased(first, fields).keys())
         if (kind := next(exact, None) or next(close, None)) is None:
+            if is_pair:
+                raise InputError(
+                    "this row has a chosen and a rejected answer, which is preference data; set "
+                    "'objective: dpo', or pass --objective dpo"
+                )
             wanted = ", or ".join(" and ".join(map(repr, fields)) for fields in formats.values())
             raise InputError(
                 f"expected the fields {wanted}, found {_names(first)}; rename them, or set "
@@ -47,7 +61,7 @@ class Format:
 
     def tidy(self, row: Row) -> Row:
         """The row with its fields in the letter case that mlx-lm looks for."""
-        row = _cased(row, [*self.fields, "tools"])
+        row = _cased(row, [*self.fields, "tools", *(["prompt"] if self.kind == "pairs" else [])])
         if self.kind == "chat" and isinstance(messages := row.get(self.fields[0]), list):
             keys = ["role", "content", "tool_calls", "weight"]
             messages[:] = [_cased(m, keys) if isinstance(m, dict) else m for m in messages]

@@ -35,7 +35,7 @@ OPTIONS["trainable"] = declared.Option(
     None, declared.Values.PATTERN, 'Parameters or modules to train as well. "*" is the whole model'
 )
 OPTIONS["row_shares"] = declared.Option(
-    None, declared.Values.SHARES, "Each rank's part of a batch's rows, if they are not to be equal"
+    None, declared.Values.SHARES, "Each rank's part of the work, if not by its measured speed"
 )
 OPTIONS["epochs"] = declared.Option(
     None, declared.Values.NUMBER, "Train for this many passes over the data, in place of iters"
@@ -47,6 +47,12 @@ OPTIONS["train_on"] = declared.Option(
     "all",
     ("all", "replies", "last_reply"),
     "Which tokens of a chat are targets: all, every reply, or the last reply",
+)
+OPTIONS["objective"] = declared.Option(
+    "sft", ("sft", "dpo"), "Learn the rows' targets, or to prefer chosen answers to rejected ones"
+)
+OPTIONS["dpo_beta"] = declared.Option(
+    0.1, declared.Values.NUMBER, "How closely DPO holds the model to its starting weights"
 )
 DEFAULTS = {name: declared.as_text(option.default) for name, option in OPTIONS.items()}
 _RULES = rules.RULES | {name: rules.rule_for_option(option) for name, option in OPTIONS.items()}

@@ -4,12 +4,12 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
-from sharded_lm.compat.reuse import varied
 from sharded_lm.planning.flags import as_flags
-from sharded_lm.planning.micro_batches import PAD
-from sharded_lm.planning.planner import MARGIN, Choice, Planner
+from sharded_lm.planning.planner import MARGIN, Planner
+from sharded_lm.planning.set_up import Choice
+from sharded_lm.rows.sizes import PAD
 
-Advice = tuple[SimpleNamespace, Choice]
+Advice = tuple[Planner, Choice]
 
 _MOST_RANKS = 1024
 _ADVISED = ("master_dtype", "lean_state", "offload", "row_shares")
@@ -19,10 +19,11 @@ _CLOSE = 1.05
 _FURTHEST = 8
 
 
-def advise(planner: Planner, args: SimpleNamespace, add_machines: bool = True) -> Advice | None:
-    """The options nearest to `args` under which a set-up fits."""
-    if choice := planner.choose(args, planner.stages(args)):
-        return args, choice
+def advise(planner: Planner, add_machines: bool = True) -> Advice | None:
+    """The options nearest to the planner's under which a set-up fits."""
+    if choice := planner.choose():
+        return planner, choice
+    args = planner.args
     changes: list[dict[str, Any]] = []
     if not args.lean_state and args.master_dtype != "model":
         # Lean state comes first, because it loses less than having no masters does.
@@ -31,26 +32,16 @@ def advise(planner: Planner, args: SimpleNamespace, add_machines: bool = True) -
         # The disk comes last, because each update then wears it.
         changes.append({"offload": "all"})
     for change in changes:
-        changed = varied(args, **change)
-        # A choice takes many traces to find that nothing fits, and these take one or two.
-        may_fit = _state_fits(planner, changed) and _load(planner, planner.leanest(changed)) <= 1
-        if may_fit and (choice := planner.choose(changed, planner.stages(changed))):
+        changed = planner.changed(**change)
+        if choice := changed.choose():
             return changed, choice
-    return (
-        _more_ranks(planner, varied(args, shares=None, row_shares=None)) if add_machines else None
-    )
+    return _more_ranks(planner.changed(shares=None, row_shares=None)) if add_machines else None
 
 
 def rounds_more(args: SimpleNamespace, other: SimpleNamespace) -> bool:
     """Whether `args` hold the training state in fewer bits than the `other` do."""
     drops_masters = args.master_dtype == "model" and other.master_dtype != "model"
     return drops_masters or (args.lean_state and not other.lean_state)
-
-
-def _state_fits(planner: Planner, args: SimpleNamespace) -> bool:
-    """On all the machines together, with nothing else."""
-    held = (planner.costs(planner.on_disk(args), 3, rank).held for rank in range(args.ranks))
-    return MARGIN * sum(own.resting for own in held) <= sum(planner.budgets(args))
 
 
 def flags_for(args: SimpleNamespace, advised: SimpleNamespace) -> list[str]:
@@ -60,15 +51,15 @@ def flags_for(args: SimpleNamespace, advised: SimpleNamespace) -> list[str]:
     return as_flags(changed)
 
 
-def longest_row(planner: Planner, args: SimpleNamespace) -> int:
+def longest_row(planner: Planner) -> int:
     """The most tokens that fit with the leanest micro-batches, up to the model's limit, or 0."""
-    most = planner.outline.most_tokens()
+    most = planner.traces.outline.most_tokens()
     loads: dict[int, float] = {}
     # The longest row known to fit, and the shortest known not to.
     fits, fails = 0, most + 1
-    tokens = min(most, planner.shape(args)[1])
+    tokens = min(most, planner.longest)
     while fits < tokens < fails:
-        loads[tokens] = _load(planner, planner.leanest(varied(args, tokens=tokens)))
+        loads[tokens] = _load(planner.for_rows_of(tokens))
         if loads[tokens] <= 1:
             fits = tokens
         else:
@@ -80,7 +71,7 @@ def longest_row(planner: Planner, args: SimpleNamespace) -> int:
         guess = min(guess / math.sqrt(_CLOSE), _FURTHEST * tokens, fits + 0.9 * (fails - fits))
         tokens = most if guess >= 0.9 * most and fails > most else max(PAD, int(guess) // PAD * PAD)
     # With unequal shares the load is only a lower bound, so step down until a set-up does fit.
-    while fits and planner.may_share(args) and not planner.choose(varied(args, tokens=fits), [3]):
+    while fits and planner.may_share and not planner.for_rows_of(fits).can_fit():
         fits = int(fits / _CLOSE**2) // PAD * PAD
     return fits
 
@@ -97,28 +88,27 @@ def _crossing(loads: dict[int, float]) -> float:
     return near + (1 - load) / slope
 
 
-def _load(planner: Planner, args: SimpleNamespace) -> float:
+def _load(planner: Planner) -> float:
     """The share of its budget that the fullest rank needs at stage 3."""
-    peaks = planner.peaks(args, 3)
-    budgets = planner.budgets(args)
-    if not planner.may_share(args):
+    leanest = planner.leanest()
+    peaks, budgets = planner.peaks(leanest), planner.budgets
+    if not planner.may_share:
         return MARGIN * max(peak / budget for peak, budget in zip(peaks, budgets))
     # Shares move shards from rank to rank. The rest of a peak must fit where it is.
-    rests = [peak - planner.costs(args, 3, rank).shards for rank, peak in enumerate(peaks)]
+    rests = [peak - planner.costs(leanest, rank).shards for rank, peak in enumerate(peaks)]
     return MARGIN * max(sum(peaks) / sum(budgets), *(r / b for r, b in zip(rests, budgets)))
 
 
-def _more_ranks(planner: Planner, args: SimpleNamespace) -> Advice | None:
-    ranks = args.ranks
-    room = min(planner.budgets(args)) / MARGIN
+def _more_ranks(planner: Planner) -> Advice | None:
+    ranks = planner.args.ranks
+    room = min(planner.budgets) / MARGIN
     while ranks <= _MOST_RANKS:
-        lean = varied(args, ranks=ranks)
-        if choice := planner.choose(lean, planner.stages(lean)):
-            return lean, choice
+        more = planner.changed(ranks=ranks)
+        if choice := more.choose():
+            return more, choice
         # The shards fall as 1/ranks, and the rest of the peak stays.
-        lean = planner.leanest(lean)
-        shards = planner.costs(lean, 3).shards
-        if (rest := planner.peak(lean, 3).total - shards) >= room:
+        shards = more.costs(more.leanest()).shards
+        if (rest := more.peak(more.leanest()).total - shards) >= room:
             break
         ranks = max(ranks + 1, math.ceil(shards * ranks / (room - rest)))
     return None

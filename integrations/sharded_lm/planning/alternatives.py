@@ -3,15 +3,14 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 
-from sharded_lm.compat.reuse import varied
 from sharded_lm.planning.advice import advise, rounds_more
 from sharded_lm.planning.pace import NAMED_LINKS
-from sharded_lm.planning.planner import Choice, Planner
+from sharded_lm.planning.planner import Planner
+from sharded_lm.planning.set_up import Choice
 
-# Fewer machines are advised only if they take at most this share of the time, since a plan may be
-# off. They must save more if they would change the result.
+# A way that needs a cable, or rounds the state, is told of only if it takes at most this share of
+# the time. Fewer machines that need such rounding are advised only if they save more.
 _FASTER, _MUCH_FASTER = 0.9, 0.75
 
 
@@ -22,7 +21,6 @@ class Way:
     name: str
     machines: list[int]
     planner: Planner
-    args: SimpleNamespace
     choice: Choice | None
 
     @property
@@ -30,14 +28,15 @@ class Way:
         return self.choice.seconds if self.choice else float("inf")
 
 
-def ways(planner: Planner, args: SimpleNamespace) -> tuple[Way, list[Way]]:
+def ways(planner: Planner) -> tuple[Way, list[Way]]:
     """The way that is advised, and the others that are worth telling."""
-    settings, choice = advise(planner, args) or (args, None)
-    best = on_all = Way("all machines", list(range(settings.ranks)), planner, settings, choice)
-    fewer = [_on(machines, planner, args) for machines in _subsets(planner, args)]
+    advised, choice = advise(planner) or (planner, None)
+    best = on_all = Way("all machines", list(range(advised.args.ranks)), advised, choice)
+    fewer = [_on(machines, planner) for machines in _subsets(planner)]
     for way in sorted(fewer, key=lambda way: way.seconds)[:1]:
-        share = _MUCH_FASTER if rounds_more(way.args, on_all.args) else _FASTER
-        if way.seconds < share * on_all.seconds or (way.choice and settings.ranks > args.ranks):
+        share = _MUCH_FASTER if rounds_more(way.planner.args, advised.args) else 1
+        needs_more = advised.args.ranks > planner.args.ranks
+        if way.seconds < share * on_all.seconds or (way.choice and needs_more):
             best = way
     others = [way for way in (on_all, *fewer) if way is not best]
     for base in {id(way): way for way in (best, on_all) if way.choice}.values():
@@ -45,47 +44,41 @@ def ways(planner: Planner, args: SimpleNamespace) -> tuple[Way, list[Way]]:
     return best, others
 
 
-def _subsets(planner: Planner, args: SimpleNamespace) -> list[list[int]]:
+def _subsets(planner: Planner) -> list[list[int]]:
     """The largest machine, the fastest, and the larger half."""
-    if args.ranks == 1:
+    ranks = planner.args.ranks
+    if ranks == 1:
         return []
-    budgets, speeds = planner.budgets(args), [own.tflops for own in planner.speeds(args)]
-    by_memory = sorted(range(args.ranks), key=lambda m: (-budgets[m], -speeds[m]))
+    budgets, speeds = planner.budgets, [own.tflops for own in planner.speeds]
+    by_memory = sorted(range(ranks), key=lambda m: (-budgets[m], -speeds[m]))
     fastest = max(by_memory, key=speeds.__getitem__)
     subsets = [[machine] for machine in dict.fromkeys([by_memory[0], fastest])]
-    half = args.ranks // 2
-    if half > 1:
-        subsets.append(sorted(by_memory[:half]))
+    if ranks // 2 > 1:
+        subsets.append(sorted(by_memory[: ranks // 2]))
     return subsets
 
 
-def _on(machines: list[int], planner: Planner, args: SimpleNamespace) -> Way:
-    own = planner.on(machines, args)
-    fewer = varied(args, ranks=len(machines), shares=None, row_shares=None)
-    settings, choice = advise(own, fewer, add_machines=False) or (fewer, None)
-    return Way("fewer machines", machines, own, settings, choice)
+def _on(machines: list[int], planner: Planner) -> Way:
+    own = planner.on(machines)
+    return Way("fewer machines", machines, *advise(own, add_machines=False) or (own, None))
 
 
 def _changes(base: Way) -> Iterator[Way]:
-    """One change each."""
-    planner, args = base.planner, base.args
-
-    def way(name: str, planner: Planner, args: SimpleNamespace) -> Way:
-        return Way(name, base.machines, planner, args, planner.choose(args, planner.stages(args)))
-
+    """One change each, where there is much that it could spare."""
     assert base.choice is not None
-    held = planner.costs(base.choice.set_in(args), base.choice.stage)
+    planner, args, times = base.planner, base.planner.args, base.choice.times
+    waits = times.compute + times.host < _FASTER * times.total
+    held = planner.costs(base.choice.set_up)
     state = held.held.masters + held.held.optimizer_state + held.disk.space
-    if not args.lean_state and args.master_dtype != "model" and state > base.choice.peak_bytes / 10:
-        yield way("lean state", planner, varied(args, lean_state=True))
-    if args.ranks == 1:
-        return
-    if not args.row_shares:
-        speeds = [own.tflops for own in planner.speeds(args)]
-        by_speed = varied(args, row_shares=[float(f"{speed:.2g}") for speed in speeds])
-        if len(set(planner.sizes(by_speed).rows)) > 1:
-            yield way("row shares", planner, by_speed)
-    if planner.link_rate < NAMED_LINKS["thunderbolt"]:
+    may_round = not args.lean_state and args.master_dtype != "model"
+    if (
+        may_round
+        and state > base.choice.peak_bytes / 10
+        and (waits or base.choice.set_up.recomputes)
+    ):
+        lean = planner.changed(lean_state=True)
+        yield Way("lean state", base.machines, lean, lean.choose())
+    if args.ranks > 1 and waits and planner.link_rate < NAMED_LINKS["thunderbolt"]:
         cabled = copy.copy(planner)
         cabled.link_rate = NAMED_LINKS["thunderbolt"]
-        yield way("thunderbolt", cabled, args)
+        yield Way("thunderbolt", base.machines, cabled, cabled.choose())

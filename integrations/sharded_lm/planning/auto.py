@@ -15,13 +15,14 @@ from typing import Any
 import mlx.core as mx
 
 from sharded_lm.inputs.errors import InputError
-from sharded_lm.planning import pace
+from sharded_lm.planning import causes, pace
 from sharded_lm.planning.advice import advise, flags_for
 from sharded_lm.planning.flags import as_flags
 from sharded_lm.planning.machine import Machine, budgets_of, unused_of
-from sharded_lm.planning.planner import MARGIN, Choice, Planner
+from sharded_lm.planning.planner import MARGIN, Planner
+from sharded_lm.planning.set_up import Choice
 from sharded_lm.planning.text import duration
-from sharded_optim.integration import Cluster, Speeds, Times, can_read_graphs, link_rate, size_text
+from sharded_optim.integration import Cluster, Speeds, can_read_graphs, link_rate, size_text
 
 _PLANNING = "planning the memory"
 # A plan that no one asked for gets half of this, or of the time that the other ranks will wait.
@@ -81,7 +82,10 @@ def settle(
     elif not cluster.comm.backend.send:
         # Unequal shards travel by send and receive.
         free = [name for name in free if name != "shares"]
+    say("plan", "timing the machine and planning the run…")
     speeds, rate = _measure(args, free, cluster)
+    if all(m.on_cpu and m.identity == machines[0].identity for m in machines):
+        speeds = speeds[:1]  # They were timed side by side, on the same cores.
     answer = None
     with cluster.together(_PLANNING):
         if cluster.rank == 0:
@@ -96,11 +100,12 @@ def settle(
             raise InputError(answer["error"])
         say("plan", f"{answer['error'].rstrip('.')}. Trying stage 3 all the same")
         return Settled({"stage": 3})
-    choice = Choice(**answer | {"times": Times(**answer["times"])})
+    choice = Choice.from_json(answer)
     for line in _explained(choice, args, choice.budgets):
         say("plan", line)
-    keywords = {"stage": choice.stage, "shares": choice.shares, "offload": choice.offload}
-    keywords |= {"tile_tokens": choice.tile_tokens, "memory_budget": None}
+    set_up = choice.set_up
+    keywords = {"stage": set_up.stage, "shares": set_up.shares, "offload": set_up.offload}
+    keywords |= {"tile_tokens": set_up.tile_tokens, "memory_budget": None}
     return Settled(keywords, choice.kept, choice.budgets[cluster.rank], choice=choice)
 
 
@@ -126,7 +131,7 @@ def _measure(
 ) -> tuple[list[dict[str, Any]], float]:
     """All ranks: each one's speeds, and the link's bytes a second."""
     with_disk = "offload" in free or args.offload != "none"
-    own = pace.measured(args.offload_dir, with_disk, args.memory_budget)
+    own = pace.measured(args.offload_dir, with_disk, args.memory_budget, pace.is_float16(args))
     speeds = cluster.share(_PLANNING, asdict(own or pace.USUAL_MAC))
     if cluster.size == 1:
         return speeds, math.inf
@@ -138,30 +143,39 @@ def _measure(
 
 
 def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> list[str]:
+    set_up = choice.set_up
     if args.zero_stage == "auto" and args.offload == "none":
-        why = _WHY[choice.stage]
-        if len(budgets) == 1 and choice.stage < 3:
+        why = _WHY[set_up.stage]
+        if len(budgets) == 1 and set_up.stage < 3:
             why = "everything stays in memory"
-        lines = [f"stage {choice.stage} is the fastest that fits: {why}"]
+        lines = [f"stage {set_up.stage} is the fastest that fits: {why}"]
     else:
-        lines = [f"stage {choice.stage} fits"]
-    if choice.offload != args.offload:
+        lines = [f"stage {set_up.stage} fits"]
+    if set_up.offload != args.offload:
         lines.append(
             f"frozen weights stay on disk, and an update reads {size_text(choice.bytes_read)}"
         )
-    if choice.shares and choice.shares != args.shares:
+    if set_up.shares and not args.shares:
         lines.append(
-            f"the shares are {':'.join(map(str, choice.shares))}, as equal ones do not fit"
+            f"the shares are {':'.join(map(str, set_up.shares))}, as equal ones do not fit"
         )
-    if choice.tile_tokens and not args.tile_tokens:
-        lines.append(f"blocks take tiles of {choice.tile_tokens:,} tokens")
-    if choice.micro_batch:
-        rows = "1 row" if choice.micro_batch == 1 else f"{choice.micro_batch} rows"
+    if set_up.tile_tokens and not args.tile_tokens:
+        lines.append(f"blocks take tiles of {set_up.tile_tokens:,} tokens")
+    if set_up.micro_batch:
+        rows = "1 row" if set_up.micro_batch == 1 else f"{set_up.micro_batch} rows"
         lines.append(f"a pass takes {rows} of the longest at a time, as more do not fit")
-    if choice.grad_checkpoint and not args.grad_checkpoint:
-        lines.append("blocks are computed again in backward, to save memory")
-    if choice.fold > 1:
-        lines.append(f"{choice.fold} micro-batches at a time go through each block together")
+    if set_up.recomputes:
+        lines.append("blocks whose activations do not fit are computed again in backward")
+    elif args.grad_checkpoint and not set_up.tile_tokens:
+        lines.append("all activations fit, so no block is computed again")
+    if choice.lower_blocks:
+        kept = f"{size_text(choice.lower_bytes)} on the disk"
+        lines.append(f"{choice.lower_blocks} frozen blocks run once for each row, with {kept}")
+    if len(set(choice.row_shares)) > 1 and not args.row_shares:
+        parts = (f"{share / sum(choice.row_shares):.0%}" for share in choice.row_shares)
+        lines.append(f"by their speeds, the ranks take {' and '.join(parts)} of the work")
+    if set_up.fold > 1:
+        lines.append(f"{set_up.fold} micro-batches at a time go through each block together")
     if choice.kept_units:
         lines.append(f"{choice.kept_units} units are kept in the memory that is left")
     peaks = dict.fromkeys(
@@ -192,21 +206,21 @@ def _ask_child(question: list[Any], seconds: float | None) -> Any:
 
 
 def _fastest_in_unused_memory(
-    planner: Planner, args: SimpleNamespace, stages: list[int], unused: list[int]
+    planner: Planner, stages: list[int], unused: list[int]
 ) -> Choice | None:
     """Other programs keep their memory, except for what the run cannot do without."""
-    budgets = planner.budgets(args)
+    budgets = planner.budgets
     if any(room < budget for room, budget in zip(unused, budgets)):
         planner.budget = list(map(min, budgets, unused))
-        if choice := planner.choose(args, stages):
+        if choice := planner.choose(stages):
             return choice
-        least = planner.peaks(planner.leanest(args), stages[-1])
+        least = planner.peaks(planner.leanest(stages[-1]))
         wanted = (max(room, math.ceil(peak * MARGIN)) for room, peak in zip(unused, least))
         planner.budget = list(map(min, budgets, wanted))
-        if choice := planner.choose(args, stages):
+        if choice := planner.choose(stages):
             return choice
         planner.budget = budgets
-    return planner.choose(args, stages)
+    return planner.choose(stages)
 
 
 def _choose(
@@ -219,16 +233,17 @@ def _choose(
 ) -> Choice:
     args = SimpleNamespace(**options)
     planner = Planner(args, budgets, free, rate, [Speeds(**own) for own in speeds])
-    stages = planner.stages(args) if args.zero_stage == "auto" else [args.zero_stage]
+    stages = planner.stages() if args.zero_stage == "auto" else [args.zero_stage]
     if "zero_stage" in free and args.ranks > 1 and mx.default_device() == mx.gpu:
         # At stage 1 a GPU waits for a slower rank, as it does under stock, and Metal may kill it.
         stages = [stage for stage in stages if stage > 1]
-    if choice := _fastest_in_unused_memory(planner, args, stages, unused):
+    if choice := _fastest_in_unused_memory(planner, stages, unused):
         return choice
-    peak = max(planner.peaks(planner.leanest(args), stages[-1]))
-    fix = "lower max_seq_length or num_layers"
-    if advice := advise(planner, args):
-        advised, _ = advice
+    peak = max(planner.peaks(planner.leanest(stages[-1])))
+    most = causes.of_memory(planner, planner.leanest(stages[-1]))
+    fix = f"{size_text(most['bytes'])} is for {most['part']}, so change {most['key']}"
+    if advice := advise(planner):
+        advised = advice[0].args
         flags = flags_for(args, advised)
         if args.zero_stage != "auto":
             flags += as_flags({"zero_stage": "auto"})

@@ -7,11 +7,14 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 
+from sharded_lm.compat.hub import NetworkError, folder_of
 from sharded_lm.inputs import values
 from sharded_lm.inputs.values import expected, word
 from sharded_optim.integration import Speeds, measure_disk, measure_speeds, sizes
@@ -26,10 +29,16 @@ USUAL_MAC = Speeds.of_a_mac(4.5)
 _PAYLOAD = 0.94
 GIGABIT = 1e9 / 8 * _PAYLOAD
 _BITS = {"k": 1e3, "m": 1e6, "g": 1e9}
+_UNLIKE = 1.15
 _BLOCKS_OF_DISK = 8
 _LONGEST_SECONDS = 60
 # A GPU would otherwise queue and cache over a gigabyte of our kernels' results.
 _MOST_BYTES = 2**30
+
+
+def shares_by_speed(speeds: Sequence[float]) -> list[float]:
+    """Equal, unless the speeds differ by more than their measurement may."""
+    return list(speeds) if max(speeds) > _UNLIKE * min(speeds) else [1.0] * len(speeds)
 
 
 def link_rate(written: Any) -> float:
@@ -61,11 +70,29 @@ def _bytes_a_second(written: Any) -> float:
     return sizes.parse_size(word(written).removesuffix("/s")) or 0
 
 
+def is_float16(args: SimpleNamespace) -> bool:
+    """Whether the job computes in it. An M1 does so nearly twice as fast as in bfloat16."""
+    with contextlib.suppress(OSError, ValueError, AttributeError, NetworkError):
+        config = json.loads((folder_of(args.model) / "config.json").read_bytes())
+        parts = config, config.get("text_config") or {}
+        named = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+        return (args.compute_dtype or next(filter(None, named), None)) == "float16"
+    return False
+
+
 @functools.cache
-def measured(offload_dir: str | None, with_disk: bool, budget: int | None = None) -> Speeds | None:
+def measured(
+    offload_dir: str | None, with_disk: bool, budget: int | None = None, float16: bool = False
+) -> Speeds | None:
     """In a child process, so that it adds nothing to this one's peak. None if that fails."""
     # Without -P the child would import the user's own files, such as a tokenize.py, from here.
-    command = [sys.executable, "-P", "-m", __name__, json.dumps([offload_dir, with_disk, budget])]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        __name__,
+        json.dumps([offload_dir, with_disk, budget, float16]),
+    ]
     # The limit on memory does not hold within one command buffer.
     short = {"MLX_MAX_MB_PER_BUFFER": "4"} if budget and budget < _MOST_BYTES else {}
     try:
@@ -81,9 +108,10 @@ def measured(offload_dir: str | None, with_disk: bool, budget: int | None = None
     return Speeds(**json.loads(output.splitlines()[-1]))
 
 
-def _measure(offload_dir: str | None, with_disk: bool, budget: int | None) -> Speeds:
-    mx.set_memory_limit(min(_MOST_BYTES, budget // 4) if budget else _MOST_BYTES)
-    speeds = measure_speeds()
+def _measure(offload_dir: str | None, with_disk: bool, budget: int | None, float16: bool) -> Speeds:
+    room = min(_MOST_BYTES, budget // 4) if budget else _MOST_BYTES
+    mx.set_memory_limit(room)
+    speeds = measure_speeds(mx.float16 if float16 else mx.bfloat16, room)
     if with_disk:
         with contextlib.suppress(OSError):  # A run that needs this folder says what is wrong.
             disk = measure_disk(offload_dir, blocks=_BLOCKS_OF_DISK)

@@ -1,27 +1,30 @@
 """The fastest set-up that fits."""
 
-import copy
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Self
 
-from sharded_lm.compat.reuse import varied
-from sharded_lm.planning.micro_batches import PAD
+from sharded_lm.compat.vocabulary import table_shape
+from sharded_lm.planning.figures import Figures
 from sharded_lm.planning.pace import GIGABIT, USUAL_MAC
-from sharded_lm.planning.traces import Traces
+from sharded_lm.planning.set_up import Choice, SetUp
+from sharded_lm.rows.sizes import PAD
 from sharded_optim.integration import (
     Costs,
+    Fitted,
     Forecast,
-    Passes,
+    Placement,
     Plan,
-    SetUp,
     Speeds,
-    Times,
     costs,
-    first_that_fits,
+    filled,
     moves_in_each_pass,
-    update_times,
+    shared_out,
 )
 
 # A peak fits if this much more would: the plan's error is below that.
@@ -32,262 +35,276 @@ _USUAL_TILE, _LEAST_TILE = 2048, 256
 _TILES_A_ROW, _TILES_A_LONG_ROW = 4, 8
 # A set-up with more parts, such as tiles, is taken only if it saves more than the plan may be off.
 _WORTH_IT = 0.95
-# Rows this much shorter than the longest are traced again for their time.
-_SHORTER = 0.95
+# The host's memory for one block's part of a graph. A fold has a graph for each micro-batch.
+_GRAPH_BYTES_A_BLOCK = 450_000
+# A micro-batch that is this much heavier than the plan's heaviest is still within the margin.
+_HEAVIER = 1.05
 
 
-@dataclass(frozen=True)
-class Choice:
-    """A set-up that fits, and what one update of it costs."""
+class Planner(Figures):
+    """Chooses among one job's set-ups.
 
-    stage: int
-    offload: str
-    shares: list[float] | None
-    peaks: list[int]  # By rank.
-    times: Times  # Of the slowest rank.
-    # By the rank that moves most.
-    bytes_sent: int
-    bytes_read: int = 0
-    bytes_written: int = 0
-    tile_tokens: int | None = None
-    # The most rows in a micro-batch, if they are fewer than the batch would give a rank.
-    micro_batch: int | None = None
-    grad_checkpoint: bool = False
-    fold: int = 1
-    kept_units: int = 0
-    # The labels of their buckets, for the optimizer to keep just those.
-    kept: list[str] = field(default_factory=list)
-    # By rank: the bytes that it was fitted into.
-    budgets: list[int] = field(default_factory=list)
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(self.peaks)
-
-    @property
-    def seconds(self) -> float:
-        return self.times.total
-
-    def set_in(self, args: SimpleNamespace) -> SimpleNamespace:
-        how = {"offload": self.offload, "shares": self.shares, "tile_tokens": self.tile_tokens}
-        passes = {"micro_batch": self.micro_batch, "grad_checkpoint": self.grad_checkpoint}
-        return varied(args, **how, **passes, fold=self.fold)
-
-
-class Planner(Traces):
-    """Chooses among one job's set-ups, for some machines.
-
-    `budget` and `speeds` have one entry for all ranks, or each rank's. `free` names which of
-    "shares", "offload" and "tile_tokens" the planner may set. It may always take smaller
-    micro-batches, or compute the blocks again, since neither changes the result.
+    `budget` has one entry for all ranks, or each rank's. `free` names which of "shares", "offload"
+    and "tile_tokens" the planner may set. It may always change the passes and what they compute
+    again, since that does not change the result.
     """
 
     def __init__(
         self,
         args: SimpleNamespace,
-        budget: float | Sequence[int],
+        budget: float | Sequence[int] = 0,
         free: Collection[str] = (),
         link_rate: float = GIGABIT,
         speeds: Sequence[Speeds] = (USUAL_MAC,),
     ) -> None:
-        super().__init__(args)
+        super().__init__(args, link_rate, speeds)
         self.budget, self.free = budget, free
-        self.link_rate, self._speeds = link_rate, speeds
 
-    def on(self, machines: Sequence[int], args: SimpleNamespace) -> "Planner":
-        """For some of the machines that `args` has. It shares this one's traces."""
-        other = copy.copy(self)
-        other.budget = [self.budgets(args)[machine] for machine in machines]
-        other._speeds = [self.speeds(args)[machine] for machine in machines]
+    def on(self, machines: Sequence[int]) -> Self:
+        """For some of its machines."""
+        other = self.changed(ranks=len(machines), shares=None, row_shares=None)
+        other.budget = [self.budgets[machine] for machine in machines]
+        other._speeds = [self.speeds[machine] for machine in machines]
         return other
 
-    def budgets(self, args: SimpleNamespace) -> list[int]:
+    @property
+    def budgets(self) -> list[int]:
         """Any machines that are added are like the smallest."""
         given = list(self.budget) if isinstance(self.budget, Sequence) else [int(self.budget)]
-        return given + [min(given)] * (args.ranks - len(given))
+        return given + [min(given)] * (self.args.ranks - len(given))
 
-    def speeds(self, args: SimpleNamespace) -> list[Speeds]:
-        """Any machines that are added are like the slowest."""
-        slowest = min(self._speeds, key=lambda speeds: speeds.tflops)
-        return [*self._speeds, *[slowest] * (args.ranks - len(self._speeds))]
+    def spares(self, peaks: Sequence[int]) -> list[int]:
+        return [int(budget - peak * MARGIN) for budget, peak in zip(self.budgets, peaks)]
 
-    def spares(self, args: SimpleNamespace, peaks: Sequence[int]) -> list[int]:
-        return [int(budget - peak * MARGIN) for budget, peak in zip(self.budgets(args), peaks)]
-
-    def stages(self, args: SimpleNamespace) -> list[int]:
+    def stages(self) -> list[int]:
         """Those among which `auto` chooses."""
-        exact = self.estimate(args, 3).exact_stages
-        return [stage for stage in exact if stage > 1 or not args.tile_tokens]
+        exact = self.traces.estimate(self.args, self.given(3)).exact_stages
+        return [stage for stage in exact if stage > 1 or not self.args.tile_tokens]
 
-    def leanest(self, args: SimpleNamespace) -> SimpleNamespace:
-        """`args`, with all that is left to us set for the least memory at stage 3."""
-        args = varied(self.on_disk(args), fold=1, grad_checkpoint=True)
-        # More micro-batches hold fewer activations, but then a float32 sum of the gradients.
-        tries = [varied(args, micro_batch=1)]
-        if args.fine_tune_type == "full" and self.micro_batches(tries[0]) > 1:
-            tries.append(varied(args, fold=self.micro_batches(args)))
-        tries = [
-            varied(own, tile_tokens=min(self._tiles(own), default=own.tile_tokens)) for own in tries
-        ]
-        return tries[0] if len(tries) == 1 else min(tries, key=lambda own: self.peak(own, 3).total)
-
-    def may_share(self, args: SimpleNamespace) -> bool:
+    @property
+    def may_share(self) -> bool:
         """Whether the planner may give the ranks unequal shares, and would gain by it."""
-        unlike = len(set(self.budgets(args))) > 1 or args.row_shares
-        return bool("shares" in self.free and unlike and args.ranks > 1)
+        unlike = len(set(self.budgets)) > 1 or len(set(self.layout(self.given(3)).rows)) > 1
+        return "shares" in self.free and unlike and self.args.ranks > 1
 
-    def choose(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+    def on_disk(self, set_up: SetUp) -> SetUp:
+        """With frozen weights on disk, if that is left to us and they are worth it."""
+        on_disk = replace(set_up, offload="frozen")
+        left_to_us = "offload" in self.free and set_up.offload == "none" and set_up.stage == 3
+        return on_disk if left_to_us and self.plan(on_disk).offloads else set_up
+
+    def leanest(self, stage: int = 3) -> SetUp:
+        """With all that is left to us set for the least memory."""
+        return self._leanest(self.on_disk(SetUp.given(self.args, stage)))
+
+    def can_fit(self) -> bool:
+        return _Traced(self, self.leanest()).placed() is not None
+
+    def choose(self, stages: Sequence[int] | None = None) -> Choice | None:
         """The fastest set-up that fits."""
-        best = self._in_folds(args, stages) or self._in_leaner_passes(args, stages)
-        # Tiles save no compute, except that they may spare a pass over the link or the disk.
-        if best and _hardly_waits(best):
-            return best
-        stages = [stage for stage in stages if stage > 1]
-        for tile in self._tiles(args) if stages else ():
-            own = varied(args, tile_tokens=tile)
-            tiled = self._in_folds(own, stages) if best or self._may_fit(own, stages) else None
-            if not (best or tiled):
-                tiled = self._in_smaller_passes(own, stages)
-            if tiled and (not best or tiled.seconds < _WORTH_IT * best.seconds):
-                best = tiled
-            if tiled and (tiled.fold == self.micro_batches(args) or _hardly_waits(tiled)):
-                break  # Smaller tiles would only make room for more units to be kept.
+        best = None
+        for placed in self._placements(stages or self.stages()):
+            for choice in self._choices(placed):
+                if not best or choice.seconds < _WORTH_IT * best.seconds:
+                    best = choice
+                if self._cannot_be_beaten(best):
+                    return best
         return best
 
-    def times(self, args: SimpleNamespace, plan: Plan) -> Times:
-        """Of the slowest rank, on rows of the usual length. `plan` has the units that are kept."""
-        usual = self.rows.usual(args.max_seq_length)
-        if usual and not hasattr(args, "tokens") and usual < _SHORTER * self.shape(args)[1]:
-            args = varied(args, tokens=usual, shares=None)
-        found = []
-        for rank, speeds in enumerate(self.speeds(args)):
-            (_, work), traced = self.trace(args, plan.stage, rank=rank)
-            compiled = traced == 1 and args.offload == "none"
-            repeats = self.micro_batches(args) / traced
-            passes = Passes(self.passes(args, plan.stage), repeats, traced, compiled)
-            if rank == 0 or not plan.partition.even or args.row_shares or speeds != self._speeds[0]:
-                found.append(update_times(plan, work, passes, speeds, self.link_rate, rank))
-        return max(found, key=lambda times: times.total)
-
-    def on_disk(self, args: SimpleNamespace) -> SimpleNamespace:
-        """`args`, with frozen weights on disk if that is left to us and they are worth it."""
-        on_disk = varied(args, offload="frozen")
-        left_to_us = "offload" in self.free and args.offload == "none"
-        return on_disk if left_to_us and self.plan(on_disk, 3).offloads else args
-
-    def _tiles(self, args: SimpleNamespace) -> list[int]:
-        """The sizes that are left to us and worth trying, largest first."""
-        if "tile_tokens" not in self.free or args.tile_tokens:
-            return []
-        rows, row = max(self.shape(args, rank) for rank in range(args.ranks))
-        row = PAD * math.ceil((row - 1) / PAD)
-        whole_rows = min(rows * row, max(row, _USUAL_TILE))
-        part_of_a_row = max(min(row // _TILES_A_ROW, 2 * _USUAL_TILE), row // _TILES_A_LONG_ROW)
-        part_of_a_row = min(row, max(_LEAST_TILE, part_of_a_row))
-        sizes = dict.fromkeys([whole_rows, row, part_of_a_row])
-        # One tile for a whole batch, with nothing to fold, is only another way to checkpoint.
-        same = args.grad_checkpoint and self.micro_batches(args) == 1
-        return [size for size in sizes if size < rows * row or not same]
-
-    def _may_fit(self, args: SimpleNamespace, stages: Sequence[int]) -> bool:
-        """A trace or two, where finding that no set-up fits would take several."""
-        if self.may_share(args) or 3 not in stages:
-            return True
-        tries = (varied(self.on_disk(args), fold=fold) for fold in self._leanest_folds(args))
-        return any(min(self.spares(own, self.peaks(own, 3))) >= 0 for own in tries)
-
-    def _leanest_folds(self, args: SimpleNamespace) -> list[int]:
-        """Those that may take the least memory."""
-        if args.fine_tune_type == "full" and (count := self.micro_batches(args)) > 1:
-            # One fold for the whole update holds more inputs, but no float32 sum of the gradients.
-            return [1, count]
-        return [1]
-
-    def _in_leaner_passes(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
-        """Smaller passes cost no arithmetic, and computing the blocks again costs no transfer."""
-        smaller = self._in_smaller_passes(args, stages)
-        if args.grad_checkpoint or args.tile_tokens or (smaller and _hardly_waits(smaller)):
-            return smaller
-        again = varied(args, grad_checkpoint=True)
-        recomputed = self._in_folds(again, stages) if self._may_fit(again, stages) else None
-        choices = [smaller, recomputed or self._in_smaller_passes(again, stages)]
-        return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)
-
-    def _in_smaller_passes(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
-        """With half the rows in a micro-batch, or half of those, down to one."""
-        rows = max(self.sizes(args).rows)
-        if rows == 1 or not self._may_fit(varied(args, micro_batch=1), stages):
-            return None
-        while rows > 1:
-            rows = math.ceil(rows / 2)
-            own = varied(args, micro_batch=rows)
-            if self._may_fit(own, stages) and (choice := self._in_folds(own, stages)):
-                return choice
-        return None
-
-    def _in_folds(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
-        """With the longest folds that fit."""
-        folds = _folds(self.micro_batches(args)) if args.tile_tokens else [1]
-        row = self.shape(args)[1] - 1
-        if "tile_tokens" in self.free and (args.tile_tokens or 0) < row:
-            # We have had to cut rows, so only the leanest folds are worth a trace.
-            folds = [fold for fold in folds if fold in self._leanest_folds(args)]
-        for fold in folds:
-            if choice := self._least_moving(varied(args, fold=fold), stages):
-                return choice
-        return None
-
-    def _least_moving(self, args: SimpleNamespace, stages: Sequence[int]) -> Choice | None:
+    def _placements(self, stages: Sequence[int]) -> Iterator[SetUp]:
+        """Those that move least come first. One that would hold no less is left out."""
+        given = [SetUp.given(self.args, stage) for stage in stages]
         # Stage 3 never sends less than stage 2, and stage 2 updates faster than stage 1.
-        lower = [stage for stage in stages if stage < 3]
-        lower.sort(key=lambda stage: (self.costs(args, stage).bytes_sent, -stage))
-        forecast = _Traced(self, args)
-        choice = self._first_that_fits(forecast, args, lower)
-        if choice or 3 not in stages:
-            return choice
-        choices = [self._first_that_fits(forecast, args, [3])]
-        on_disk = self.on_disk(args)
-        if on_disk is not args and (not choices[0] or self._disk_may_beat_link(on_disk)):
-            choices.append(self._first_that_fits(forecast, on_disk, [3]))
-        return min(filter(None, choices), key=lambda choice: choice.seconds, default=None)
+        found = sorted(given, key=lambda s: (s.stage == 3, self.costs(s).bytes_sent, -s.stage))
+        found += {self.on_disk(found[-1])} - {found[-1]}
+        least = math.inf
+        for set_up in found:
+            held = self.costs(set_up).held
+            if (
+                held.resting + held.gradients < _WORTH_IT * least
+                or set_up.offload != self.args.offload
+            ):
+                least = held.resting + held.gradients
+                yield set_up
 
-    def _disk_may_beat_link(self, on_disk: SimpleNamespace) -> bool:
-        """Whether frozen weights are a good part of what would be sent."""
-        in_shards = self.costs(varied(on_disk, offload="none"), 3).bytes_sent
-        return self.costs(on_disk, 3).bytes_sent < 0.75 * in_shards
+    def _choices(self, placed: SetUp) -> Iterator[Choice]:
+        """For one stage and offload, from the roomiest passes to the leanest."""
+        if not _Traced(self, placed).may_fit():
+            return
+        latest, loads = None, set[int]()
+        for rows in self._rows(placed) if not placed.tile_tokens else ():
+            own = replace(placed, micro_batch=rows)
+            if self._load(own) in loads:
+                continue
+            loads.add(self._load(own))
+            if choice := self._untiled(own):
+                yield (latest := choice)
+                # Smaller passes would let more blocks keep their activations, but move more.
+                if not choice.set_up.recomputes or not _hardly_waits(choice):
+                    break
+        # Tiles save no compute, but they may spare a pass over the link or the disk.
+        if latest and (_hardly_waits(latest) or latest.passes == 1):
+            return
+        if placed.stage > 1 and (latest or _Traced(self, self._leanest(placed)).placed()):
+            yield from self._tiled(placed)
 
-    def _first_that_fits(
-        self, forecast: Forecast, args: SimpleNamespace, stages: Sequence[int]
-    ) -> Choice | None:
-        set_ups = [SetUp(stage, args.offload, args.shares) for stage in stages]
-        budgets = self.budgets(args)
-        fitted = first_that_fits(forecast, set_ups, budgets, self.may_share(args))
-        if fitted is None:
+    def _untiled(self, set_up: SetUp) -> Choice | None:
+        """With as many blocks keeping their activations as there is room for."""
+        whole, again = (replace(set_up, recomputes=own) for own in (False, True))
+        if fits := _Traced(self, whole).placed():
+            return self._choice(_Traced(self, fits).filled(), fits)
+        if not (fits := _Traced(self, again).placed()):
             return None
-        set_up, plan = fitted.set_up, fitted.plan
-        shares = list(set_up.shares) if set_up.shares else None
-        args = varied(args, shares=shares)
-        if not moves_in_each_pass(plan) and self.fold(args, plan.stage) > 1:
-            return None  # The run would not fold, since every unit is kept.
-        passes = self.passes(args, plan.stage)
-        by_rank = [costs(plan, passes, rank=rank) for rank in plan.partition.distinct()]
+        forecast, graded = _Traced(self, fits), self.traces.graded_blocks
+        least, most = (self.peaks(replace(fits, recomputes=own)) for own in (True, False))
+        both = [self.peak(replace(fits, recomputes=own)).activations for own in (True, False)]
+        # Each block that is computed again takes this much off the peak, down to the least.
+        saved = max(1, (both[1] - both[0]) / graded)
+        spare = min(self.spares(most)) / MARGIN
+        kept = max(0.0, min(graded - 1, graded + spare / saved))
+        peaks = [
+            max(low, int(high - (graded - int(kept)) * saved)) for low, high in zip(least, most)
+        ]
+        extra = [peak - low for peak, low in zip(peaks, least)] if kept >= 1 else [0] * len(least)
+        choice = self._choice(
+            forecast.filled(extra), fits, kept * self._load(fits), int(kept * saved)
+        )
+        if _hardly_waits(choice) or kept < 1:
+            return choice
+        # The same memory may be worth more as weights that need not move.
+        return min(choice, self._choice(forecast.filled(), fits), key=lambda own: own.seconds)
+
+    def _tiled(self, placed: SetUp) -> Iterator[Choice]:
+        """The largest tiles that fit, with the longest folds that do."""
+        for tile in self._tiles(placed) or filter(None, [placed.tile_tokens]):
+            for rows in self._rows(placed):
+                own = replace(placed, tile_tokens=tile, micro_batch=rows, recomputes=False)
+                for fold in _folds(self.micro_batches(own)):
+                    if fits := _Traced(self, replace(own, fold=fold)).placed():
+                        fitted = _Traced(self, fits).filled()
+                        # With every unit kept, the run would not fold.
+                        if moves_in_each_pass(fitted.plan) or self.fold(fits) == 1:
+                            yield self._choice(fitted, fits)
+                            return
+
+    def _leanest(self, placed: SetUp) -> SetUp:
+        tile = min(self._tiles(placed), default=placed.tile_tokens)
+        tiled = replace(placed, tile_tokens=tile, recomputes=not tile)
+        # More micro-batches hold fewer activations, but then a float32 sum of the gradients.
+        tries = [replace(tiled, micro_batch=1)]
+        if self.plan(placed).placeholders and self.micro_batches(tries[0]) > 1:
+            tries.append(replace(tiled, fold=self.micro_batches(tiled)))
+        return tries[0] if len(tries) == 1 else min(tries, key=lambda own: self.peak(own).total)
+
+    def _rows(self, placed: SetUp) -> Iterator[int | None]:
+        """The batch's own, half of that, and so on down to one."""
+        yield None
+        rows = max(self.layout(placed).rows)
+        while rows > 1:
+            yield (rows := math.ceil(rows / 2))
+
+    def _tiles(self, placed: SetUp) -> list[int]:
+        """The sizes that are left to us and worth trying, largest first."""
+        if "tile_tokens" not in self.free or placed.tile_tokens or placed.stage < 2:
+            return []
+        row = PAD * math.ceil((self.longest - 1) / PAD)
+        whole_rows = min(max(self.layout(placed).rows) * row, max(row, _USUAL_TILE))
+        part_of_a_row = max(min(row // _TILES_A_ROW, 2 * _USUAL_TILE), row // _TILES_A_LONG_ROW)
+        return list(dict.fromkeys([whole_rows, row, min(row, max(_LEAST_TILE, part_of_a_row))]))
+
+    def _load(self, set_up: SetUp, rank: int = 0) -> int:
+        return self.traces.prices.load(self.heaviest(set_up, rank).size)
+
+    def _cannot_be_beaten(self, choice: Choice) -> bool:
+        """Another placement could free memory for activations, but would move more."""
+        plain = (
+            self.times(replace(choice.set_up, recomputes=False))
+            if choice.set_up.recomputes
+            else choice.times
+        )
+        return (
+            not choice.set_up.tile_tokens
+            and plain.compute + plain.host >= _WORTH_IT * choice.seconds
+        )
+
+    def _choice(
+        self, fitted: Fitted, set_up: SetUp, kept_load: float = 0, kept_bytes: int = 0
+    ) -> Choice:
+        plan, ranks, layout = fitted.plan, range(self.args.ranks), self.layout(set_up)
+        passes = self.usual_passes(set_up)
+        by_rank = [costs(plan, round(passes), rank=rank) for rank in ranks]
+        loads = [self._load(set_up, rank) for rank in ranks]
+        most_loads = [_HEAVIER * load for load in loads]
+        if not set_up.recomputes:
+            kept_load, kept_bytes = math.inf, self.peak(set_up).activations
+            # As if all that a pass adds to the state grew with its load.
+            rooms = zip(
+                self.budgets, fitted.peaks, (own.held.resting for own in by_rank), most_loads
+            )
+            most_loads = [
+                load * (b / MARGIN - rest) / max(1, p - rest) for b, p, rest, load in rooms
+            ]
+        lower_blocks, lower_bytes, skipped = self._lower_blocks(set_up)
         return Choice(
-            set_up.stage,
-            set_up.offload,
-            shares,
+            replace(set_up, fold=self.fold(set_up)),
+            self.budgets,
             fitted.peaks,
-            self.times(args, plan),
+            self.times(set_up, plan, kept_load, skipped),
+            longest=layout.longest,
+            rows=list(layout.rows),
+            row_shares=list(layout.shares),
+            passes=round(passes),
+            loads=loads,
+            most_loads=most_loads,
+            may_shrink=not plan.placeholders
+            or self.most_passes(set_up) > 1
+            or set_up.offload == "all",
+            kept_load=kept_load,
+            kept_bytes=kept_bytes,
+            graded_blocks=self.traces.graded_blocks,
+            lower_blocks=lower_blocks,
+            lower_bytes=lower_bytes,
+            kept=[bucket.label for bucket in plan.buckets if bucket.kept],
+            kept_units=by_rank[0].kept_units,
             bytes_sent=max(own.bytes_sent for own in by_rank),
             bytes_read=max(own.disk.read for own in by_rank),
             bytes_written=max(own.disk.written for own in by_rank),
-            tile_tokens=args.tile_tokens or None,
-            micro_batch=getattr(args, "micro_batch", None),
-            grad_checkpoint=args.grad_checkpoint,
-            fold=self.fold(args, plan.stage),
-            kept_units=by_rank[0].kept_units,
-            kept=[bucket.label for bucket in plan.buckets if bucket.kept],
-            budgets=budgets,
         )
+
+    def _lower_blocks(self, set_up: SetUp) -> tuple[int, int, float]:
+        """Those whose output is worth keeping, its bytes, and the share of forward that it spares.
+
+        With several ranks a row would seldom come back to the one that has its output.
+        """
+        load, model = self.workload, self.traces.model
+        if self.args.ranks > 1 or load.drawn <= load.training or not self.traces.skippable_blocks:
+            return 0, 0, 0.0
+        blocks, speeds, (_, width) = (
+            self.traces.skippable_blocks,
+            self.speeds[0],
+            table_shape(model) or (0, 0),
+        )
+        itemsize = min(b.compute_dtype.size for b in self.plan(set_up).buckets if b.dtype.size > 1)
+        row_bytes = load.tokens_a_row * width * itemsize
+        nbytes = int(row_bytes * (load.training + load.validation))
+        skipped = blocks / len(model.layers) * (1 - load.training / load.drawn)
+        usual, quicker = (
+            self.times(replace(set_up, recomputes=False), skipped=s) for s in (0, skipped)
+        )
+        moving = (
+            row_bytes
+            * self.args.batch_size
+            * self.args.grad_accumulation_steps
+            / min(speeds.read, speeds.write)
+        )
+        folder = Path(self.args.offload_dir or tempfile.gettempdir()).expanduser()
+        free = shutil.disk_usage(
+            next(filter(Path.exists, [folder, *folder.absolute().parents]))
+        ).free
+        # The run's saves may need the same disk.
+        if not width or nbytes > free / 2 or quicker.total + moving > _WORTH_IT * usual.total:
+            return 0, 0, 0.0
+        return blocks, nbytes, skipped
 
 
 def _hardly_waits(choice: Choice) -> bool:
@@ -295,40 +312,55 @@ def _hardly_waits(choice: Choice) -> bool:
     return choice.times.compute + choice.times.host >= _WORTH_IT * choice.seconds
 
 
-def _folds(accumulation: int) -> list[int]:
+def _folds(micro_batches: int) -> list[int]:
     """Largest first: for each number of passes, the smallest fold that makes so few."""
-    sizes = (math.ceil(accumulation / passes) for passes in range(1, accumulation + 1))
+    sizes = (math.ceil(micro_batches / passes) for passes in range(1, micro_batches + 1))
     return list(dict.fromkeys(sizes))
 
 
 class _Traced(Forecast):
-    """The planner's figures for one job, as the core's chooser asks for them."""
+    """The planner's figures for one set-up, as the core's chooser asks for them."""
 
     margin = MARGIN
 
-    def __init__(self, planner: Planner, args: SimpleNamespace) -> None:
-        self._planner = planner
-        self._args = args
-        self._activations = 0
+    def __init__(self, planner: Planner, set_up: SetUp) -> None:
+        self._planner, self._set_up = planner, set_up
+        self._placement = Placement(set_up.stage, set_up.offload, set_up.shares)
 
-    def plan(self, set_up: SetUp) -> Plan:
-        return self._planner.plan(self._with(set_up), set_up.stage).copy()
+    def may_fit(self) -> bool:
+        """With no activations, which needs no trace."""
+        planner, ranks = self._planner, range(self._planner.args.ranks)
+        spares = planner.spares(
+            [planner.costs(self._set_up, rank, 1).held.resting for rank in ranks]
+        )
+        return (sum(spares) if planner.may_share else min(spares)) >= 0
 
-    def costs(self, set_up: SetUp, rank: int) -> Costs:
-        return self._planner.costs(self._with(set_up), set_up.stage, rank)
+    def placed(self) -> SetUp | None:
+        """The set-up, with other shares if it needs them. None if it does not fit."""
+        found = shared_out(self, self._placement, self._budgets(), self._planner.may_share)
+        return self._with(found) if found else None
 
-    def least_activations(self) -> int:
-        """Half of an earlier set-up's, which may include weights that it had gathered."""
-        return self._activations // 2
+    def filled(self, extra: Sequence[int] = ()) -> Fitted:
+        """With units kept in the room that `extra` more bytes on each rank would leave."""
+        return filled(self, self._placement, self._budgets(), extra)
 
-    def peaks(self, set_up: SetUp) -> list[int]:
-        args = self._with(set_up)
-        found = [self._planner.peak(args, set_up.stage, rank=rank) for rank in range(args.ranks)]
-        self._activations = min(peak.activations for peak in found)
-        return [peak.total for peak in found]
+    def plan(self, placement: Placement) -> Plan:
+        return self._planner.plan(self._with(placement)).copy()
 
-    def peaks_with_all_kept(self, set_up: SetUp) -> list[int]:
-        return self._planner.peaks(self._with(set_up), set_up.stage, all_kept=True)
+    def costs(self, placement: Placement, rank: int) -> Costs:
+        return self._planner.costs(self._with(placement), rank)
 
-    def _with(self, set_up: SetUp) -> SimpleNamespace:
-        return varied(self._args, offload=set_up.offload, shares=set_up.shares)
+    def peaks(self, placement: Placement) -> list[int]:
+        return self._planner.peaks(self._with(placement))
+
+    def peaks_with_all_kept(self, placement: Placement) -> list[int]:
+        return self._planner.peaks(self._with(placement), all_kept=True)
+
+    def _budgets(self) -> list[int]:
+        """Less the graphs of a fold, which the host holds in the same memory."""
+        planner = self._planner
+        graphs = (planner.fold(self._set_up) - 1) * len(planner.traces.model.layers)
+        return [budget - graphs * _GRAPH_BYTES_A_BLOCK for budget in planner.budgets]
+
+    def _with(self, placement: Placement) -> SetUp:
+        return replace(self._set_up, shares=tuple(placement.shares) if placement.shares else None)

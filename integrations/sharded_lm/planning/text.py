@@ -54,6 +54,7 @@ def _machines(result: dict[str, Any], numbers: list[int]) -> str:
 
 
 def _advised_flags(advice: dict[str, Any]) -> list[str]:
+    """A line for all machines, or one for each if their budgets differ."""
     options = {"zero_stage": advice["zero_stage"], "batch_size": advice["batch_size"]}
     if advice["grad_accumulation_steps"] > 1:
         options["grad_accumulation_steps"] = advice["grad_accumulation_steps"]
@@ -69,18 +70,23 @@ def _advised_flags(advice: dict[str, Any]) -> list[str]:
             options[name] = ",".join(f"{share:g}" for share in advice[name])
         elif name in advice["unset"]:
             options[name] = "none"
-    # A run with a named stage keeps units, or changes its passes, only to suit a budget.
-    if advice["kept_units"] or advice["tile_tokens"] or advice["micro_batch"]:
-        sizes = [f"{budget / 1e9:g}GB" for budget in advice["memory_by_rank"]]
-        options["memory_budget"] = sizes[0]
-        if len(set(sizes)) > 1:
-            options["memory_budget"] += " (each rank its own)"
-    return as_flags(options)
+    # A run with a named stage has a plan only if it has a budget.
+    sizes = [f"{budget / 1e9:g}GB" for budget in advice["memory_by_rank"]]
+    lines = [" ".join(as_flags(options | {"memory_budget": size})) for size in sizes]
+    if len(set(sizes)) == 1:
+        return lines[:1]
+    return [f"{line}  # on the {size} machine" for line, size in zip(lines, sizes)]
 
 
 def _advice(result: dict[str, Any]) -> list[str]:
     if (advice := result["advice"]) is None:
-        nothing = "Nothing fits, on any number of machines. Lower max_seq_length or num_layers."
+        least = result["least"]
+        nothing = textwrap.fill(
+            "Nothing fits, on any number of machines. The leanest set-up takes "
+            f"{size_text(least['peak_bytes'])}, and needs {MARGIN - 1:.0%} to spare. "
+            f"{_most(least['most'])}",
+            _WIDTH,
+        )
         return [nothing, _longest(result)] if result["longest_row"] else [nothing]
     lines = []
     if (more := advice["ranks"] - result["ranks"]) > 0:
@@ -89,7 +95,7 @@ def _advice(result: dict[str, Any]) -> list[str]:
         f"The fastest settings that fit, with {MARGIN - 1:.0%} to spare, are on "
         f"{_machines(result, advice['machines'])}:"
     )
-    lines += [f"  {' '.join(_advised_flags(advice))}", ""]
+    lines += [*(f"  {line}" for line in _advised_flags(advice)), ""]
     peaks = dict.fromkeys(
         f"{size_text(peak)} of {size_text(budget)}"
         for peak, budget in zip(advice["peak_by_rank"], advice["memory_by_rank"])
@@ -97,13 +103,14 @@ def _advice(result: dict[str, Any]) -> list[str]:
     kept = f", with {_count(advice['kept_units'], 'unit')} kept" if advice["kept_units"] else ""
     rows = {"memory": f"The peak is {' and '.join(peaks)}{kept}."}
     if advice["micro_batch"]:
-        rows["memory"] += f" The run takes {_count(advice['micro_batch'], 'row')} at a time."
+        rows["memory"] += f" A pass takes {_count(advice['micro_batch'], 'row')} of the longest."
+    rows["memory"] += f" {_most(advice['most']['memory'])}"
     rows["time"] = (
         f"{duration(advice['seconds_per_update'])} an update, and "
         f"{duration(advice['seconds_in_all'])} for {_count(advice['updates'], 'update')}."
     )
-    rows["bound by"] = _bound(result, advice)
-    rows["writes"] = _writes(advice, result["disk"])
+    rows["bound by"] = f"{_bound(result, advice)} To change that: {advice['most']['time']['key']}."
+    rows["writes"] = f"{_writes(advice, result['disk'])} {_most(advice['most']['writes'])}"
     if effects := _effects(advice):
         rows["result"] = f"The weights will differ slightly, because this {effects}."
     if advice["ranks"] > 1 and len(set(advice["memory_by_rank"])) > 1:
@@ -121,6 +128,11 @@ def _advice(result: dict[str, Any]) -> list[str]:
         indents = {"initial_indent": f"  {name:<10}", "subsequent_indent": " " * 12}
         lines += textwrap.TextWrapper(_WIDTH, **indents).wrap(text)  # type: ignore[arg-type]
     return lines
+
+
+def _most(cause: dict[str, Any]) -> str:
+    size = size_text(cause["bytes"])
+    return f"Most is for {cause['part']} ({size}). To change that: {cause['key']}."
 
 
 def _effects(way: dict[str, Any]) -> str:
@@ -206,7 +218,6 @@ def _table(result: dict[str, Any]) -> list[str]:
     for part in _PARTS:
         label = "gathered units" if part == "gathered" else part.replace("_", " ")
         rows[label] = [size_text(stage[f"{part}_bytes"]) for stage in stages]
-    rows["fits"] = ["yes" if stage["fits"] else "no" for stage in stages]
     if result["ranks"] > 1:
         rows["sent per update"] = [size_text(stage["bytes_sent"]) for stage in stages]
         for link in LINKS:
@@ -214,4 +225,7 @@ def _table(result: dict[str, Any]) -> list[str]:
     table = [
         f"{name:<18}" + "".join(f"{cell:>12}" for cell in cells) for name, cells in rows.items()
     ]
-    return ["For comparison, each stage with your options alone. Stage 0 is stock mlx-lm.", *table]
+    return [
+        "For comparison, each stage with none of the savings above. Stage 0 is stock mlx-lm.",
+        *table,
+    ]

@@ -1,68 +1,68 @@
-"""What each set-up of one job would hold, move and compute."""
+"""What one pass of a set-up would hold and compute, from a few blocks of each kind."""
 
 import contextlib
 import copy
 import gc
-import json
-import math
 import warnings
-from collections.abc import Collection, Iterator
-from functools import partial
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.nn import Module
+from mlx.utils import tree_flatten
 
 from sharded_lm.compat.dry_run import as_trained, compiled_step
+from sharded_lm.compat.lower_blocks import count_skippable
 from sharded_lm.compat.recomputation import recomputing
 from sharded_lm.compat.reuse import varied
-from sharded_lm.head.loss import loss_of_pass
+from sharded_lm.head.batch import shapes_in
 from sharded_lm.head.split import why_not_together
 from sharded_lm.inputs.options import optimizer_keywords
-from sharded_lm.planning.micro_batches import MicroBatches, padded
+from sharded_lm.objectives.choose import objective_of
 from sharded_lm.planning.outline import Outline
+from sharded_lm.planning.set_up import SetUp
+from sharded_lm.rows.batch import micro_batch
+from sharded_lm.rows.sequence import Bundle
+from sharded_lm.rows.sizes import Prices, padded
 from sharded_optim.integration import (
     Costs,
     Estimate,
-    Peak,
     Plan,
     Traced,
     costs,
-    moves_in_each_pass,
+    sparing_repeats,
     trials_assumed,
 )
 from sharded_optim.testing import rehearse
 
-# These change neither the model nor its plain optimizer. Three are no options of the user's:
-# `tokens` is a row's length in the place of the data's, `micro_batch` the most rows at once, and
-# `fold` the micro-batches in a fold.
-_NOT_BUILT = (
-    "shares",
-    "offload",
-    "tile_tokens",
-    "tokens",
-    "micro_batch",
-    "fold",
-    "lean_state",
-    "master_dtype",
-    "ranks",
-    "row_shares",
-    "batch_size",
-    "grad_checkpoint",
-    "grad_accumulation_steps",
-)
 # A longer fold differs only in the hidden states that it holds.
 _MOST_TRACED = 2
+# Loops over shorter rows are traced in full.
+_SKETCHED_FROM = 1024
 
 
 class _Unfoldable(Exception):
     """Says why the model's micro-batches cannot go through its units together."""
 
 
+@dataclass(frozen=True)
+class Step:
+    """A pass to trace: so many `copies` of one micro-batch, in an update of so many `passes`."""
+
+    bundles: list[Bundle]
+    copies: int = 1
+    passes: int = 1
+    compiled: bool = True
+    # Whether only its memory is wanted, so that most turns of a long loop may be left out.
+    for_memory: bool = True
+    all_kept: bool = False
+
+
 class Traces:
-    """Works out the figures for variations of one job's `args`, and remembers each answer.
+    """Works out the figures of one model under variations of its `args`, and remembers each.
 
     It builds the model without values, and each trace uses up a copy of that.
     It rehearses, so `mx.distributed` must be of no other use to this process meanwhile.
@@ -70,135 +70,110 @@ class Traces:
 
     def __init__(self, args: SimpleNamespace) -> None:
         self.outline = Outline(args)
-        # Any `tile_tokens` that only a variation has is the planner's own choice.
+        # Any `tile_tokens` that only a set-up has is the planner's own choice.
         self._user_set_tiles = bool(args.tile_tokens)
         with rehearse(args.ranks):  # mlx-lm asks for its rank, which would join a launcher's ring.
-            self.rows = self.outline.measure_rows(args)
+            self._keywords = self.outline.build(args)
+            self.model = self._keywords["model"]
+            self.prices = Prices.of(self.model)
+        self._objective = objective_of(args)
         # What the traces have warned of, such as a block that cannot be tiled.
         self.remarks: dict[str, None] = {}
-        self._estimates: dict[str, Estimate] = {}
-        self._traces: dict[str, Traced] = {}
-        self._costs: dict[tuple[int, ...], Costs] = {}
-        self._built: dict[str, dict[str, Any]] = {}
-        self._unfoldable: set[str] = set()
+        self.may_fold = True
+        # For a test of the shortcut itself.
+        self.skips_blocks = True
+        self._estimates: dict[Hashable, Estimate] = {}
+        self._traces: dict[Hashable, Traced] = {}
+        self._costs: dict[Hashable, Costs] = {}
 
-    def sizes(self, args: SimpleNamespace) -> MicroBatches:
-        most = getattr(args, "micro_batch", None)
-        return MicroBatches.of(args.batch_size, args.ranks, args.row_shares, most)
+    @cached_property
+    def graded_blocks(self) -> int:
+        """Those that backward reaches."""
+        trained = [len(tree_flatten(block.trainable_parameters())) for block in self.model.layers]
+        if sum(trained) < len(tree_flatten(self.model.trainable_parameters())):
+            return len(trained)  # The embedding may be among the rest.
+        return len(trained) - next(index for index, count in enumerate(trained) if count)
 
-    def micro_batches(self, args: SimpleNamespace) -> int:
-        """Of an update, on each rank."""
-        rows = args.batch_size * args.grad_accumulation_steps
-        return self.sizes(args).count(math.ceil(rows * self.rows.sequences))
+    @cached_property
+    def skippable_blocks(self) -> int:
+        with rehearse(1):
+            return count_skippable(self.model) if self.prices.spares else 0
 
-    def shape(self, args: SimpleNamespace, rank: int = 0) -> tuple[int, int]:
-        """The rows and the padded tokens of a rank's largest micro-batch."""
-        limit = getattr(args, "tokens", None) or args.max_seq_length
-        longest = getattr(args, "tokens", None) or self.rows.longest or limit
-        return self.sizes(args).rows[rank], padded(longest, limit)
-
-    def estimate(self, args: SimpleNamespace, stage: int) -> Estimate:
+    def estimate(self, args: SimpleNamespace, set_up: SetUp) -> Estimate:
         """It is shared, and so not to be traced."""
-        ignored = ("tokens", "fold", "tile_tokens", "batch_size", "grad_checkpoint", "row_shares")
-        key = _key(args, stage, without=(*ignored, "grad_accumulation_steps", "micro_batch"))
-        if key not in self._estimates:
-            plain = varied(args, tile_tokens=None)
-            self._estimates[key] = self._estimate(self._build(args), plain, stage, passes=1)
+        plain = SetUp(set_up.stage, set_up.offload, set_up.shares)
+        if (key := (_state_of(args), plain)) not in self._estimates:
+            self._estimates[key] = self._estimate(self._keywords, args, plain, passes=1)
         return self._estimates[key]
 
-    def plan(self, args: SimpleNamespace, stage: int) -> Plan:
-        """It is shared, so copy it before you change it."""
-        return self.estimate(args, stage).plan
-
-    def fold(self, args: SimpleNamespace, stage: int) -> int:
-        """The micro-batches that go through a unit together, as a run would decide."""
-        if stage < 2 or not args.tile_tokens or self._unfoldable:
-            return 1
-        asked: int = getattr(args, "fold", None) or self.micro_batches(args)
-        return asked if asked > 1 and moves_in_each_pass(self.plan(args, stage)) else 1
-
-    def passes(self, args: SimpleNamespace, stage: int) -> int:
-        return math.ceil(self.micro_batches(args) / self.fold(args, stage))
-
-    def costs(self, args: SimpleNamespace, stage: int, rank: int = 0) -> Costs:
-        plan, passes = self.plan(args, stage), self.passes(args, stage)
+    def costs(self, plan: Plan, passes: int, sharded: bool, rank: int) -> Costs:
+        """`plan` is that of an `estimate`."""
         rank = 0 if plan.partition.even else rank
         if (key := (id(plan), passes, rank)) not in self._costs:
-            self._costs[key] = costs(plan, passes, stage > 0, rank)
+            self._costs[key] = costs(plan, passes, sharded, rank)
         return self._costs[key]
 
-    def peak(
-        self,
-        args: SimpleNamespace,
-        stage: int,
-        skip_blocks: bool = True,
-        rank: int = 0,
-        all_kept: bool = False,
-    ) -> Peak:
-        traced, count = self.trace(args, stage, skip_blocks, rank, all_kept)
-        return traced.peaks.with_more(self.fold(args, stage) - count)
-
-    def peaks(self, args: SimpleNamespace, stage: int, all_kept: bool = False) -> list[int]:
-        ranks = range(args.ranks)
-        return [self.peak(args, stage, rank=rank, all_kept=all_kept).total for rank in ranks]
-
     def trace(
-        self,
-        args: SimpleNamespace,
-        stage: int,
-        skip_blocks: bool = True,
-        rank: int = 0,
-        all_kept: bool = False,
+        self, args: SimpleNamespace, set_up: SetUp, step: Step, rank: int
     ) -> tuple[Traced, int]:
         """Also the micro-batches that were traced."""
         # An estimate is of rank 0, so the ring is turned until this rank is there.
-        shares = args.shares[rank:] + args.shares[:rank] if args.shares and stage else None
-        shape, count = self.shape(args, rank), min(self.fold(args, stage), _MOST_TRACED)
-        passes = min(self.passes(args, stage), 2)  # Any more hold no more.
-        own = varied(args, shares=shares, offload=args.offload if stage else "none")
-        if stage < 2 or not args.tile_tokens:
-            own.tile_tokens = None
-        how = (stage, skip_blocks, all_kept, shape, count, passes)
-        ignored = ("tokens", "fold", "batch_size", "row_shares", "grad_accumulation_steps")
-        key = _key(own, how, without=(*ignored, "micro_batch"))
+        shares = set_up.shares and set_up.shares[rank:] + set_up.shares[:rank]
+        own = replace(set_up, shares=shares, micro_batch=None, fold=1)
+        if own.stage == 1 and not self.estimate(args, replace(set_up, stage=2)).plan.placeholders:
+            own = replace(own, stage=2)  # With only small adapters trained, they are the same.
+        longest = max(len(sequence) for bundle in step.bundles for sequence in bundle)
+        step = replace(
+            step,
+            copies=min(step.copies, _MOST_TRACED) if self.may_fold else 1,
+            passes=min(step.passes, 2),  # Any more hold no more.
+            for_memory=step.for_memory and longest > _SKETCHED_FROM,
+        )
+        batch = self._batch(step.bundles, longest, args.max_seq_length, own.stage)
+        shapes = shapes_in(batch)
+        key = _state_of(args), own, shapes, repr(replace(step, bundles=[]))
         if key not in self._traces:
-            keywords = _copied(self._build(own), own, passes)
-            estimate = self._estimate(keywords, own, stage, passes)
-            if all_kept:
-                estimate.keep_all()
             try:
-                self._traces[key] = self._trace(
-                    estimate, keywords, stage, shape, count, skip_blocks
-                )
+                self._traces[key] = self._trace(args, own, step, batch)
             except _Unfoldable as why:
-                self._unfoldable.add(str(why))
+                self.may_fold = False
                 self.remarks[f"each micro-batch moves the weights again, because {why}"] = None
-                return self.trace(args, stage, skip_blocks, rank, all_kept)
-        return self._traces[key], count
+                return self.trace(args, set_up, step, rank)
+        return self._traces[key], step.copies
 
-    def _trace(
-        self,
-        estimate: Estimate,
-        keywords: dict[str, Any],
-        stage: int,
-        shape: tuple[int, int],
-        count: int,
-        skip_blocks: bool,
-    ) -> Traced:
-        tokens = mx.array(np.zeros(shape, np.int32))
-        batch = [tokens, mx.array([[0, shape[1]]] * shape[0])]
-        recomputes = bool(stage) and keywords["args"].grad_checkpoint
+    def _batch(self, bundles: list[Bundle], longest: int, limit: int, stage: int) -> list[Any]:
+        limit = max(limit, longest)
         if stage:
-            batch = [tokens, mx.array(np.ones(shape, bool)), mx.array(1.0)]
-            keywords = keywords | {"loss": partial(_loss, count)}
-            keywords["args"].grad_checkpoint = False
+            return [micro_batch(bundles, limit, self.prices, self._objective.compares)]
+        tokens = np.zeros((len(bundles), padded(longest, limit)), np.int32)
+        return [mx.array(tokens), mx.array([[0, tokens.shape[1]]] * len(tokens))]
+
+    def _trace(self, args: SimpleNamespace, set_up: SetUp, step: Step, batch: list[Any]) -> Traced:
+        sharded = set_up.stage > 0
+        keywords = self._keywords | copy.deepcopy(
+            {k: self._keywords[k] for k in ("model", "optimizer")}
+        )
+        model, stock = keywords["model"], set_up.recomputes and not sharded
+        keywords["args"] = replace(
+            keywords["args"], grad_checkpoint=stock, grad_accumulation_steps=step.passes
+        )
+        estimate = self._estimate(keywords, args, set_up, step.passes)
+        if step.all_kept:
+            estimate.keep_all()
+        inputs = batch[0].inputs if sharded else batch[0]
+        if sharded:
+            constants = mx.zeros(len(step.bundles)) if self._objective.compares else None
+            batch = [batch * step.copies, [constants] * step.copies, mx.array(1.0)]
+            keywords["loss"] = self._objective.of_pass
         held = contextlib.ExitStack()
 
-        def step(optimizer: Any) -> tuple[Any, ...]:
-            if count > 1 and (why := why_not_together(keywords["model"])):
+        def compile_step(optimizer: Any) -> tuple[Any, ...]:
+            if step.copies > 1 and (why := why_not_together(model)):
                 raise _Unfoldable(why)
-            if recomputes:
-                held.enter_context(recomputing(keywords["model"]))
+            if sharded and self.prices.spares:
+                held.enter_context(sparing_repeats(model.layers))
+            if sharded and set_up.recomputes:
+                held.enter_context(recomputing(model))
             return compiled_step(keywords, optimizer)
 
         # The trial of a user's own block needs values, so the plan takes the user's word.
@@ -206,51 +181,41 @@ class Traces:
             held,
             _collector_paused(),
             trials_assumed(),
-            as_trained(keywords, sharded=stage > 0),
+            as_trained(keywords, sharded, sketch=step.for_memory),
             warnings.catch_warnings(record=True) as caught,
         ):
             warnings.simplefilter("always", RuntimeWarning)
-            traced = estimate.trace(step, batch, count, skip_blocks)
+            shape = inputs.shape if sharded else (len(inputs), inputs.shape[1] - 1)
+            traced = estimate.trace(
+                compile_step,
+                batch,
+                inputs,
+                shape,
+                step.copies,
+                step.compiled or not sharded,
+                self.skips_blocks,
+            )
         self.remarks |= dict.fromkeys(
             str(w.message) for w in caught if w.category is RuntimeWarning
         )
         return traced
 
-    def _build(self, args: SimpleNamespace) -> dict[str, Any]:
-        key = _key(args, without=_NOT_BUILT)
-        if key not in self._built:
-            with rehearse(args.ranks):
-                self._built[key] = self.outline.build(args)
-        return self._built[key]
-
     def _estimate(
-        self, keywords: dict[str, Any], args: SimpleNamespace, stage: int, passes: int
+        self, keywords: dict[str, Any], args: SimpleNamespace, set_up: SetUp, passes: int
     ) -> Estimate:
-        tile_tokens = args.tile_tokens if stage > 1 else None
-        options = optimizer_keywords(varied(args, zero_stage=stage, tile_tokens=tile_tokens))
+        how = {
+            "offload": set_up.offload,
+            "shares": set_up.shares,
+            "tile_tokens": set_up.tile_tokens,
+        }
+        options = optimizer_keywords(varied(args, zero_stage=set_up.stage, **how))
         model, optimizer = keywords["model"], keywords["optimizer"]
         return Estimate(model, optimizer, args.ranks, options, passes, self._user_set_tiles)
 
 
-def _copied(keywords: dict[str, Any], args: SimpleNamespace, passes: int) -> dict[str, Any]:
-    """The trainer's keywords for these `args`, with a model and an optimizer of their own."""
-    own = copy.copy(keywords["args"])
-    own.grad_checkpoint, own.grad_accumulation_steps = args.grad_checkpoint, passes
-    return (
-        keywords | copy.deepcopy({k: keywords[k] for k in ("model", "optimizer")}) | {"args": own}
-    )
-
-
-def _loss(
-    count: int, model: Module, tokens: mx.array, is_target: mx.array, share: mx.array
-) -> tuple[mx.array, mx.array]:
-    return loss_of_pass(model, [(tokens, is_target)] * count, share)
-
-
-def _key(args: SimpleNamespace, *more: Any, without: Collection[str]) -> str:
-    return json.dumps(
-        [{k: v for k, v in vars(args).items() if k not in without}, more], sort_keys=True
-    )
+def _state_of(args: SimpleNamespace) -> Hashable:
+    """The options that advice may vary, and on which the training state depends."""
+    return args.ranks, args.lean_state, args.master_dtype
 
 
 @contextlib.contextmanager

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from sharded_lm.inputs.data import iters_for
-from sharded_lm.planning.planner import Choice, Planner
+from sharded_lm.planning.planner import Planner
+from sharded_lm.planning.set_up import Choice
 from sharded_optim.integration import size_text
 
 # Apple states no figure. Other makers rate an SSD for about 600 times its size.
@@ -19,41 +19,38 @@ class WholeRun:
     seconds: float
     # On the rank that stores most, as if it were also rank 0, which saves.
     space: int
+    saved: int
     written: int
 
 
-def whole_run(planner: Planner, args: SimpleNamespace, choice: Choice) -> WholeRun:
-    rows = planner.rows
+def whole_run(planner: Planner, choice: Choice) -> WholeRun:
+    args, rows, set_up = planner.args, planner.workload, choice.set_up
     iters = iters_for(args, rows.training) if args.epochs and rows.training else args.iters
     iters = max(0, iters)
     updates = iters // args.grad_accumulation_steps
-    args = choice.set_in(args)
-    estimate = planner.estimate(args, choice.stage)
+    estimate = planner.traces.estimate(args, set_up)
     weights, checkpoint = estimate.saved_bytes()
     # Each save writes the main weights file and a numbered one.
     each_save = 2 * weights + (checkpoint if args.keep_checkpoints else 0)
     saved = math.ceil(iters / args.save_every) * each_save
-    space = max(planner.costs(args, choice.stage, rank).disk.space for rank in range(args.ranks))
+    space = max(planner.costs(set_up, rank).disk.space for rank in range(args.ranks))
     # A weight that the loader has stacked or cast is in no file, and is copied once.
-    in_files = {(str(array.dtype), array.nbytes) for array in planner.outline.tensors().values()}
+    in_files = {
+        (str(array.dtype), array.nbytes) for array in planner.traces.outline.tensors().values()
+    }
     copied = (p for p in estimate.weights_on_disk() if (str(p.dtype), p.nbytes) not in in_files)
-    space += sum(param.nbytes for param in copied)
+    space += sum(param.nbytes for param in copied) + choice.lower_bytes
 
-    seconds = updates * choice.seconds + (space + saved) / planner.speeds(args)[0].write
+    seconds = updates * choice.seconds + (space + saved) / planner.speeds[0].write
     # All but rank 0's own part of a save crosses the link.
     seconds += saved * (1 - 1 / args.ranks) / planner.link_rate
     validations = len({1, iters}) + (iters - 1) // args.steps_per_eval if iters else 0
-    batches = planner.sizes(args).count(_validation_batches(planner, args) * args.batch_size)
-    seconds += validations * batches * choice.times.validation
-    return WholeRun(updates, seconds, space, space + updates * choice.bytes_written + saved)
-
-
-def _validation_batches(planner: Planner, args: SimpleNamespace) -> int:
-    wanted: int = args.val_batches
-    if planner.rows.longest is None:
-        return max(0, wanted)
-    there: int = math.ceil(planner.rows.validation / args.batch_size)
-    return there if wanted < 0 else min(there, wanted)
+    wanted = args.val_batches * args.batch_size
+    if rows.training:
+        wanted = rows.validation if wanted < 0 else min(wanted, rows.validation)
+    an_update = args.batch_size * args.grad_accumulation_steps
+    seconds += validations * max(0, wanted) / an_update * choice.times.validation
+    return WholeRun(updates, seconds, space, saved, space + updates * choice.bytes_written + saved)
 
 
 def wear_warning(written: float) -> str:

@@ -60,6 +60,10 @@ def from_pair(row: dict[str, Any], prompt_key: str, answer_key: str) -> Chat:
     return Chat(messages, _tools(row.get("tools")))
 
 
+def from_answer(row: dict[str, Any], key: str) -> Chat:
+    return Chat(_side(row, key, "assistant"), _tools(row.get("tools")))
+
+
 def checked_text(text: str) -> str:
     if half := _SURROGATE.search(text):
         raise BadRow(f"{half[0]} is half of a character; remove or complete it")

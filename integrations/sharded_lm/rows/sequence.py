@@ -15,6 +15,8 @@ class Sequence:
     tokens: np.ndarray
     # For each token, whether it is a target. Nothing predicts the first, so that never is.
     is_target: np.ndarray
+    # -1 for the rejected side of a pair.
+    sign: int = 1
 
     @classmethod
     def of(cls, tokens: Items[int], is_target: Items[bool] | np.ndarray) -> "Sequence":
@@ -30,9 +32,18 @@ class Sequence:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def first(self, count: int) -> "Sequence":
+        """For timing: as many tokens, with the same share of targets."""
+        places = np.linspace(0, len(self) - 1, min(count, len(self))).astype(int)
+        return Sequence(self.tokens[:count], self.is_target[places], self.sign)
+
     @property
     def targets(self) -> int:
         return int(self.is_target.sum())
+
+
+# Sequences that must be in one micro-batch, because a loss compares them.
+Bundle = tuple[Sequence, ...]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from sharded_lm.inputs.errors import InputError, quote
 from sharded_lm.inputs.formats import missing_field
 from sharded_lm.rows import messages
 from sharded_lm.rows.chats import Chats
+from sharded_lm.rows.pairs import Pairs
 from sharded_lm.rows.sequence import BadRow, Row, Sequence
 from sharded_lm.rows.template import Template
 from sharded_lm.rows.texts import Texts
@@ -63,6 +64,10 @@ class Split:
         self._limit, self._train_on = args.max_seq_length, args.train_on
         self._texts = Texts(tokenizer)
         self._chats = Chats(Template(tokenizer), args.train_on, args.max_seq_length)
+        self._pairs = None
+        if args.objective == "dpo":
+            prompt_key = getattr(args, "prompt_feature", "prompt")
+            self._pairs = Pairs(self._chats, self._texts, prompt_key, self._limit)
         self._rows: dict[int, Row] = {}
 
     def __len__(self) -> int:
@@ -93,6 +98,8 @@ class Split:
         row, kind, fields = row_and_fields(self.dataset, index)
         if problem := missing_field(row, fields):
             raise BadRow(problem)
+        if self._pairs:
+            return self._pairs.row(row)
         if kind == "text":
             (field,) = fields
             return Row.cut([self._texts.sequence(row[field], field)], self._limit)

@@ -31,7 +31,8 @@ def summary(args: SimpleNamespace, drawn: Drawn) -> Iterator[tuple[str, str]]:
 
 def _example(split: Split, indices: Items[int]) -> Iterator[tuple[str, str]]:
     for index in itertools.islice((i for i in indices if split[i].sequences), 1):
-        shown = _marked(split[index].sequences[-1], split.tokenizer.decode)
+        learnt = [sequence for sequence in split[index].sequences if sequence.sign > 0]
+        shown = _marked(learnt[-1], split.tokenizer.decode)
         yield "row", f"{split.place(index)}, with its targets in ⟦⟧: {shown}"
 
 
@@ -75,7 +76,7 @@ def _notes(args: SimpleNamespace, split: Split, indices: Items[int]) -> Iterator
             "Only the last is trained. For all of them, set train_on: replies",
         ),
         (
-            lambda row: len(row.sequences) > 1,
+            lambda row: sum(sequence.sign > 0 for sequence in row.sequences) > 1,
             "chats that take several sequences",
             "The chat template rewrites earlier turns, so each reply follows its own prompt",
         ),

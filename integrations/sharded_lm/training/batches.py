@@ -2,8 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -12,8 +11,9 @@ import numpy as np
 from mlx_lm.tuner.trainer import default_loss
 
 from sharded_lm.head.loss import loss as chunked_loss
-from sharded_lm.planning.micro_batches import PAD
-from sharded_lm.training.feed import Pass, mean_over
+from sharded_lm.rows.sizes import PAD
+from sharded_lm.training.batcher import Scores, means_over
+from sharded_lm.training.feed import Pass
 from sharded_lm.training.position import Position
 from sharded_lm.training.schedule import Schedule
 from sharded_optim.integration import Handle
@@ -39,14 +39,16 @@ class BatchFeed:
         self._handle, self._stock, self._args = handle, stock, stock["args"]
         self._schedule, self._position, self._row_shares = schedule, position, row_shares
         self._weighs = bool(row_shares) or stock["loss"] in USUAL_LOSSES
-        self.loss: Callable[..., Any] = stock["loss"]
-        if self._weighs:
-            self.loss = partial(_weighted, stock["loss"])
         if row_shares:
             position.check_same_draws()
         self._batches = self._from_here()
         # Of the present update's batches, those that had no target.
         self._empty = 0
+
+    def loss(self, model: Any, *batch: Any) -> tuple[mx.array, mx.array]:
+        *inputs, weight = batch if self._weighs else (*batch, None)
+        value, count = self._stock["loss"](model, *inputs)
+        return (value, count) if weight is None else (value * weight, count * (weight > 0))
 
     def passes(self, iteration: int) -> list[Pass] | None:
         if (drawn := next(self._batches, None)) is None:
@@ -59,15 +61,17 @@ class BatchFeed:
             self._position.take_rows(self._args.batch_size * accumulation)
         self._empty += not counts
         self._handle.count_only(1 - self._empty / accumulation)
-        return [Pass(batch, accumulation, counts=counts)]
+        return [Pass(lambda: (batch, True), accumulation, counts=counts)]
 
     def is_ready(self, iteration: int) -> bool:
         return True
 
-    def validate(self) -> float:
+    def validate(self) -> Scores:
         model = self._stock["model"]
         batches = (self._weighed(batch, in_mean=False)[0] for batch in self._validation())
-        return mean_over(model, self._handle.cluster, (self.loss(model, *b) for b in batches))
+        means = (self.loss(model, *batch) for batch in batches)
+        sums = (({"loss": mean.astype(mx.float32) * count}, count) for mean, count in means)
+        return means_over(model, self._handle.cluster, sums)
 
     def _draw(self, dataset: Any, **more: Any) -> Iterator[Any]:
         # Under row shares every rank draws the whole batch, and so knows its tokens.
@@ -127,9 +131,3 @@ class BatchFeed:
         while counts.sum() < rows:
             counts[np.argmax(rows * shares / shares.sum() - counts)] += 1
         return slice(int(counts[:rank].sum()), int(counts[: rank + 1].sum()))
-
-
-def _weighted(loss: Callable[..., Any], model: Any, *batch: mx.array) -> tuple[mx.array, mx.array]:
-    *inputs, weight = batch
-    value, count = loss(model, *inputs)
-    return value * weight, count * (weight > 0)

@@ -19,7 +19,11 @@ class Checkpointer:
     It starts with no checkpoint. `restore` and each `save` move it on to a later iteration.
     """
 
-    def __init__(self, handle: Handle, model: Module, output: Output, position: Position) -> None:
+    def __init__(
+        self, handle: Handle, model: Module, output: Output, position: Position, start: str | None
+    ) -> None:
+        """`start` is the hash of the starting weights, if they are DPO's reference."""
+        self._start = start
         self._handle = handle
         self._output = output
         self._position = position
@@ -33,7 +37,11 @@ class Checkpointer:
         """All ranks: write a checkpoint of the last update, unless there is one."""
         iteration = self._position.iteration
         if self._output.keep and iteration > self._newest:
-            settings = {"learning_rates": self._rates, "adapter_scales": self._scales}
+            settings: dict[str, Any] = {
+                "learning_rates": self._rates,
+                "adapter_scales": self._scales,
+            }
+            settings |= {"dpo_start_sha256": self._start} if self._start else {}
             extra = {"sharded_lm": self._position.export() | settings}
             self._output.save_checkpoint(iteration, extra)
             self._newest = iteration
@@ -48,6 +56,7 @@ class Checkpointer:
             )
         saved = extra["sharded_lm"]
         self._check_scales(saved)
+        self._check_reference(saved.get("dpo_start_sha256"))
         if self._handle.cluster.size > 1 and self._handle.has_statistics():
             display.say("note", "every rank now has rank 0's BatchNorm statistics")
         self._position.restore(saved)
@@ -66,6 +75,21 @@ class Checkpointer:
         if iteration:
             return f"Iteration {iteration} is safe in {self._output.checkpoints}."
         return "There is no checkpoint, so training will start from the beginning."
+
+    def _check_reference(self, then: str | None) -> None:
+        if then == self._start:
+            return
+        folder = self._output.folder
+        if then and self._start:
+            raise CheckpointError(
+                f"The DPO run in {folder} started from other weights, which are its reference. "
+                "Give the model and resume_adapter_file that it had, or start a new run."
+            )
+        raise CheckpointError(
+            f"The run in {folder} has the objective {'dpo' if then else 'sft'}, so it cannot go on "
+            "with another. Choose a new adapter_path, and set resume_adapter_file to "
+            f"{self._output.weights} to start from its result."
+        )
 
     def _check_scales(self, saved: dict[str, Any]) -> None:
         configured = self._output.configured_scale()

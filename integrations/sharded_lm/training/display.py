@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -68,10 +68,17 @@ def _bar(fraction: float) -> str:
     return f"[blue]{'█' * full}{'░' * (_BAR - full)} {fraction:4.0%}[/]"
 
 
+def _ranking(scores: Mapping[str, float]) -> str:
+    if "accuracy" not in scores:
+        return ""
+    return f"  margin {scores['margin']:6.3f}  right {scores['accuracy']:4.0%}"
+
+
 class Figures(NamedTuple):
     loss: float
     tokens_per_second: float
     peak: int  # The most bytes that any rank has held.
+    others: Mapping[str, float]
 
 
 class Progress:
@@ -102,12 +109,13 @@ class Progress:
             speed = figures.tokens_per_second
             text = f"loss [bold]{figures.loss:6.3f}[/]  "
             text += f"{speed:8,.0f} tok/s" if speed >= 10 else f"{speed:8.2g} tok/s"
-            text += f"  peak {size_text(figures.peak):>9}"
+            text += f"  peak {size_text(figures.peak):>9}{_ranking(figures.others)}"
         left = datetime.timedelta(seconds=max(0, round(seconds)))
         self._line(iteration, f"{text}  {_bar(iteration / self._iters)}  [grey50]{left} left[/]")
 
-    def validated(self, iteration: int, loss: float) -> None:
-        self._line(iteration, f"[bold magenta]val[/]  [bold]{loss:6.3f}[/]")
+    def validated(self, iteration: int, scores: Mapping[str, float]) -> None:
+        text = f"[bold]{scores['loss']:6.3f}[/]{_ranking(scores)}"
+        self._line(iteration, f"[bold magenta]val[/]  {text}")
 
     def _line(self, iteration: int, text: str) -> None:
         self._shown = time.monotonic()

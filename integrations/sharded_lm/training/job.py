@@ -1,8 +1,8 @@
 """One run of `sharded_lm.lora`: check, plan, load, train and test."""
 
 import contextlib
+import copy
 import json
-import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,22 +30,21 @@ from sharded_lm.inputs.notes import notes
 from sharded_lm.inputs.origin import check_not_fused
 from sharded_lm.inputs.trainable import unfreeze
 from sharded_lm.inputs.weights import load_adapters, load_start, start_file, weights_file
+from sharded_lm.objectives.choose import objective_of
 from sharded_lm.planning import auto
-from sharded_lm.planning.micro_batches import MicroBatches
-from sharded_lm.planning.testing import shard_for_test
-from sharded_lm.rows import stops, trial
+from sharded_lm.rows import order, stops, trial
 from sharded_lm.rows.split import load_splits
 from sharded_lm.rows.summary import summary
-from sharded_lm.training import display, folder, order, preflight
-from sharded_lm.training.expected import Expected
-from sharded_lm.training.feed import mean_loss
-from sharded_lm.training.layout import Layout
+from sharded_lm.training import display, folder, outcome, preflight
 from sharded_lm.training.run import Run, Settings
+from sharded_lm.training.testing import Test
 from sharded_optim import ClusterError
 from sharded_optim.integration import (
     Cluster,
     MemoryLimit,
+    drawing_from,
     files,
+    random_key,
     using_lazy_weights,
     wrap_as_planned,
 )
@@ -87,18 +86,44 @@ class Job:
                     self.cluster.meet(_LOADING, error=error)
                 raise
             self.cluster.meet(_LOADING)
-            run = None
-            if args.train:
-                with (
-                    attention_that_trains(self.model, args.max_seq_length),
-                    recurrence_that_fits(self.model, sharded=args.zero_stage != 0),
-                ):
-                    if args.zero_stage == 0:
-                        self._train_as_stock(keywords)
-                    else:
-                        run = self._train(keywords)
-            if args.test:
-                self._test(run)
+            sharded = args.zero_stage != 0
+            with attention_that_trains(self.model, args.max_seq_length, sharded):
+                test = self._test_of_the_base() if args.test and sharded else None
+                run = None
+                if args.train:
+                    with recurrence_that_fits(self.model, sharded):
+                        if sharded:
+                            run = self._train(keywords)
+                        else:
+                            self._train_as_stock(keywords)
+                if test:
+                    test.finish(self.model, run)
+                elif args.test:
+                    stock.evaluate_model(args, self.model, self.splits[2].dataset)
+            if run and self.cluster.rank == 0:
+                for verb, text in outcome.lines(run.output.folder, args.model):
+                    display.say(verb, text)
+
+    def _test_of_the_base(self) -> Test:
+        """Before the tuned model is read, so that the two are never in memory together."""
+        args = self.args
+        may_offload = args.zero_stage == "auto" and "offload" in self._free
+        test = Test(
+            args, self.cluster, self.splits[2], self.keywords, may_offload, self.settled.insists
+        )
+        if args.train or args.adapter_path:
+            test.score_base(self._load_start)
+        return test
+
+    def _load_start(self) -> Module:
+        """The weights that the run starts from, lazily. It leaves the random key as it was."""
+        with drawing_from(copy.copy(random_key())):
+            model = self._load_again()
+            if self.args.train and self.args.resume_adapter_file:
+                set_up(model, self.args, quiet=True)
+                unfreeze(model, self.args.trainable)
+                load_start(model, self.args.resume_adapter_file)
+        return model
 
     def _prepare(self) -> dict[str, Any]:
         """Load the model and the data. For training, returns the trainer's keywords."""
@@ -208,16 +233,12 @@ class Job:
             most_rows=self._most_rows(),
             model_name=Path(args.model).name,
             merges=self.merges,
+            choice=choice,
+            offload_dir=args.offload_dir,
         )
-        if choice:
-            keywords["args"].grad_checkpoint = choice.grad_checkpoint
-            expected = Expected(choice.peaks, choice.seconds)
-            settings = replace(
-                settings, micro_batch=choice.micro_batch, fold=choice.fold, expected=expected
-            )
         keywords |= {"optimizer": optimizer, "loss": loss}
         keywords["iterate_batches"] = trainer.iterate_batches
-        run = Run(keywords, (self.splits[0], self.splits[1]), settings)
+        run = Run(keywords, (self.splits[0], self.splits[1]), settings, objective_of(args))
         display.summary(optimizer, args.grad_accumulation_steps, run.passes)
         run(self._write_config, _refuse, args.resume_adapter_file)
         return run
@@ -228,24 +249,6 @@ class Job:
             config["fine_tune_type"] = "full"
         text = json.dumps(config, indent=4, sort_keys=True)
         files.write_text(Path(self.args.adapter_path) / folder.CONFIG, text)
-
-    def _test(self, run: Run | None) -> None:
-        args, split = self.args, self.splits[2]
-        if args.zero_stage == 0:
-            stock.evaluate_model(args, self.model, split.dataset)
-            return
-        if not args.train and (args.zero_stage in (3, "auto") or args.offload != "none"):
-            may_offload = args.zero_stage == "auto" and "offload" in self._free
-            shard_for_test(
-                self.model, self.keywords, may_offload, self.settled.insists, display.say
-            )
-        sizes = MicroBatches.of(args.batch_size, self.cluster.size, args.row_shares)
-        layout = run.layout if run else Layout(sizes, args.max_seq_length)
-        rows = order.sample(len(split), args.test_batches, args.batch_size)
-        value = mean_loss(self.model, self.cluster, split, rows, layout)
-        if run:
-            run.metrics.finish(test_loss=value)
-        display.say("test", f"Test loss {value:.3f}, Test ppl {math.exp(min(value, 700)):.3f}.")
 
 
 def _refuse(problem: str) -> None:

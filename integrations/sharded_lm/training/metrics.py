@@ -4,6 +4,7 @@ import datetime
 import json
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +30,23 @@ class Metrics:
         self._cluster, self._path = cluster, folder / METRICS
         self._rows: list[dict[str, Any]] = []
         self._validations: dict[str, float | None] = {}
+        self._latest: dict[str, float | None] = {}
         self._plotted = time.monotonic()
         with cluster.together(REPORTING), files.writing(self._path):
             if cluster.rank == 0:
                 self._rows = [row for row in metrics_rows(folder) if row["iteration"] <= done]
                 self._rewrite()
 
-    def add_validation(self, iteration: int, loss: float) -> None:
+    def add_validation(self, iteration: int, scores: Mapping[str, float]) -> None:
         """It goes into the next row, so that every row has a training loss."""
-        self._validations[str(iteration)] = _finite(loss)
+        self._validations[str(iteration)] = _finite(scores["loss"])
+        self._latest = {f"val_{name}": _finite(value) for name, value in scores.items()}
 
     def add(self, row: dict[str, Any]) -> None:
         row = {key: _finite(value) for key, value in row.items()}
         row["time"] = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         if validations := self._validations:
-            row |= {"val_loss": [*validations.values()][-1], "validations": validations}
+            row |= self._latest | {"validations": validations}
         row |= self._resumed
         self._validations, self._resumed = {}, {}
         with self._cluster.together(REPORTING), files.writing(self._path):
@@ -54,10 +57,10 @@ class Metrics:
                 if time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
                     self._plot()
 
-    def finish(self, test_loss: float | None = None) -> None:
+    def finish(self, tested: Mapping[str, float] = {}) -> None:
         with self._cluster.together(REPORTING):
-            if self._rows and test_loss is not None:
-                self._rows[-1]["test_loss"] = _finite(test_loss)
+            if self._rows and tested:
+                self._rows[-1] |= {name: _finite(value) for name, value in tested.items()}
                 self._rewrite()
             if self._rows:
                 self._plot()

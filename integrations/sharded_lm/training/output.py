@@ -83,6 +83,11 @@ class Output:
                 if not self.weights.exists():
                     self._unwritten.pop()()
 
+    def has_checkpoints(self) -> bool:
+        return bool(
+            self.cluster.share(_PREPARING, self.cluster.rank == 0 and bool(self._saved()))[0]
+        )
+
     def resume(self) -> Any | None:
         """Load the newest whole checkpoint and return its `extra`, or None if there is none."""
         mine = [path.name for path in self._saved()] if self.cluster.rank == 0 else []

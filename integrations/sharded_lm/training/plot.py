@@ -30,8 +30,14 @@ def figure_of(rows: Sequence[dict[str, Any]], title: str, best: int | None) -> "
         "validation": [(int(k), v) for row in rows for k, v in row.get("validations", {}).items()],
         "test": [(row["iteration"], row.get("test_loss")) for row in rows],
     }
-    figure = Figure(figsize=(7, 4))
-    axes = figure.subplots()
+    of_pairs = ("margin", "accuracy") if any("margin" in row for row in rows) else ()
+    figure = Figure(figsize=(7, 4 + 2 * len(of_pairs)), layout="constrained")
+    axes, *below = figure.subplots(1 + len(of_pairs), sharex=True, squeeze=False)[:, 0]
+    for own, name in zip(below, of_pairs):
+        for key, style in ((name, "C0.-"), (f"val_{name}", "C1o-"), (f"test_{name}", "C2s")):
+            if found := [(row["iteration"], row[key]) for row in rows if row.get(key) is not None]:
+                own.plot(*zip(*found), style)
+        own.set(ylabel="share ranked rightly" if name == "accuracy" else name)
     for (label, points), style in zip(series.items(), ("C0.-", "C1o-", "C2s")):
         if finite := [point for point in points if point[1] is not None]:
             axes.plot(*zip(*finite), style, label=label)
@@ -47,5 +53,6 @@ def figure_of(rows: Sequence[dict[str, Any]], title: str, best: int | None) -> "
     if len(title) > _LONGEST_TITLE:
         title = f"…{title[-_LONGEST_TITLE:]}"
     axes.set_title(printable(title), parse_math=False)
-    axes.set(xlabel="iteration", ylabel="loss")
+    axes.set(ylabel="loss")
+    figure.axes[-1].set(xlabel="iteration")
     return figure

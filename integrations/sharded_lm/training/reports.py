@@ -1,12 +1,15 @@
 """A run's reports: shown, recorded, and passed on to the caller's callback."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.tuner.callbacks import TrainingCallback
 
 from sharded_lm.compat.trainer import Stepped
+from sharded_lm.planning.text import duration
 from sharded_lm.training import display
 from sharded_lm.training.expected import Comparison, Expected
 from sharded_lm.training.feed import Pass
@@ -14,6 +17,8 @@ from sharded_lm.training.metrics import REPORTING, Metrics
 from sharded_lm.training.schedule import Schedule
 from sharded_optim import ShardedOptimizer
 from sharded_optim.integration import Handle
+
+_WORTH_TELLING = 0.05
 
 
 @dataclass
@@ -25,6 +30,10 @@ class _Tally:
     targets: float = 0.0
     seconds: float = 0.0
     iterations: int = 0
+    tokens: float = 0.0
+    spared: float = 0.0
+    # This rank's sums beside the loss, weighted as that is.
+    others: dict[str, float] = field(default_factory=dict)
 
     def add(self, other: "_Tally", share: float) -> None:
         """One iteration, which is that share of `other`."""
@@ -33,6 +42,13 @@ class _Tally:
         self.targets += share * other.targets
         self.seconds += share * other.seconds
         self.iterations += 1
+        self.tokens += share * other.tokens
+        self.spared += share * other.spared
+        self.add_others(other.others, share)
+
+    def add_others(self, others: Mapping[str, Any], share: float) -> None:
+        for name, value in others.items():
+            self.others[name] = self.others.get(name, 0.0) + share * float(value)
 
 
 class Reports:
@@ -59,6 +75,9 @@ class Reports:
         self._passes.weight += taken.weight * taken.counts
         self._passes.targets += figures.targets
         self._passes.seconds += figures.seconds
+        self._passes.tokens += taken.tokens or figures.targets
+        self._passes.spared += taken.spared
+        self._passes.add_others(taken.sums, taken.weight)
         self._progress.stepped(self._given, self._schedule.accumulation / taken.of)
 
     def reach(self, iteration: int) -> None:
@@ -79,7 +98,9 @@ class Reports:
 
     def report(self, iteration: int) -> None:
         tally, optimizer = self._reported, self._optimizer
-        peaks, weights = zip(*self._cluster.share(REPORTING, [mx.get_peak_memory(), tally.weight]))
+        own = [mx.get_peak_memory(), tally.weight, tally.others]
+        peaks, weights, sums = zip(*self._cluster.share(REPORTING, own))
+        others = {name: sum(rank[name] for rank in sums) / sum(weights) for name in tally.others}
         loss = tally.loss * len(weights) / sum(weights) if sum(weights) else math.nan
         per_second = 1 / tally.seconds if tally.seconds else 0.0
         if self._comparison:
@@ -92,12 +113,14 @@ class Reports:
             "tokens_per_second": tally.targets * per_second,
         }
         self._progress.trained(
-            iteration, display.Figures(loss, tally.targets * per_second, max(peaks))
+            iteration, display.Figures(loss, tally.tokens * per_second, max(peaks), others)
         )
         self._metrics.add(
             shared
+            | others
             | {
                 "loss": loss,
+                "real_tokens_per_second": tally.tokens * per_second,
                 "grad_norm": optimizer.grad_norm.item(),
                 "skipped_steps": optimizer.skipped_steps,
                 "peak_bytes": max(peaks),
@@ -114,9 +137,21 @@ class Reports:
                 }
             )
 
-    def validated(self, iteration: int, loss: float, seconds: float) -> None:
-        self._progress.validated(iteration, loss)
-        self._metrics.add_validation(iteration, loss)
+    def validated(self, iteration: int, scores: Mapping[str, float], seconds: float) -> None:
+        self._progress.validated(iteration, scores)
+        self._metrics.add_validation(iteration, scores)
         if self._callback is not None:
-            info = {"iteration": iteration, "val_loss": loss, "val_time": seconds}
-            self._callback.on_val_loss_report(info)
+            info = {f"val_{name}": value for name, value in scores.items()}
+            self._callback.on_val_loss_report({"iteration": iteration, **info, "val_time": seconds})
+
+    def work_done(self, tokens_read: int) -> str:
+        """`tokens_read` did not go through the frozen lower blocks again."""
+        done = self._in_all
+        if not (done.tokens and done.seconds):
+            return ""
+        text = f"{done.tokens:,.0f} tokens in {duration(done.seconds)}"
+        if (repeated := done.spared / done.tokens) > _WORTH_TELLING:
+            text += f"; {repeated:.0%} of them repeated another row's start, and were spared"
+        if tokens_read:
+            text += f"; frozen blocks' outputs were reused for {tokens_read:,}"
+        return text

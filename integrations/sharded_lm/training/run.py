@@ -17,23 +17,32 @@ from sharded_lm.compat.recomputation import recomputing
 from sharded_lm.compat.trainer import Trainer
 from sharded_lm.head.split import why_not_together
 from sharded_lm.inputs.checks import check_row_shares
-from sharded_lm.planning.micro_batches import MicroBatches
+from sharded_lm.objectives.base import Objective
+from sharded_lm.objectives.dpo import Dpo
+from sharded_lm.objectives.sft import Sft
+from sharded_lm.planning.set_up import Choice
 from sharded_lm.planning.whole_run import wear_warning
+from sharded_lm.rows import order
+from sharded_lm.rows.layout import Layout, rows_by_rank
+from sharded_lm.rows.sizes import Prices
 from sharded_lm.rows.split import Rows
-from sharded_lm.training import display, order
+from sharded_lm.training import display
+from sharded_lm.training.batcher import Batcher
 from sharded_lm.training.batches import USUAL_LOSSES, BatchFeed
 from sharded_lm.training.checkpointer import Checkpointer
 from sharded_lm.training.departure import telling_what_is_safe
 from sharded_lm.training.expected import Expected
 from sharded_lm.training.feed import Feed, Pass, RowFeed
-from sharded_lm.training.layout import Layout
+from sharded_lm.training.lower import LowerOutputs
 from sharded_lm.training.metrics import Metrics
 from sharded_lm.training.output import Output
 from sharded_lm.training.position import Position
+from sharded_lm.training.reference import Reference, digest_of_start
 from sharded_lm.training.reports import Reports
 from sharded_lm.training.schedule import Schedule
 from sharded_lm.training.signals import stopping_gently
-from sharded_optim.integration import Cluster, CompileOff, Handle
+from sharded_lm.training.steering import Steering
+from sharded_optim.integration import Cluster, Handle
 
 _STARTING = "starting to train"
 _SHARED_ARGS = (
@@ -63,11 +72,9 @@ class Settings:
     model_name: str | None = None
     # Whether the main weights file has the adapters merged into their layers.
     merges: bool = False
-    # If a plan has found that no more would fit: the most rows in a micro-batch, and with tiles
-    # the most micro-batches to fold.
-    micro_batch: int | None = None
-    fold: int | None = None
-    expected: Expected | None = None
+    # None if there is no plan.
+    choice: Choice | None = None
+    offload_dir: str | None = None
 
 
 def is_usual(stock: dict[str, Any]) -> bool:
@@ -84,7 +91,11 @@ class Run:
     """
 
     def __init__(
-        self, stock: dict[str, Any], splits: tuple[Rows, Rows], settings: Settings
+        self,
+        stock: dict[str, Any],
+        splits: tuple[Rows, Rows],
+        settings: Settings,
+        objective: Objective | None = None,
     ) -> None:
         self.stock, self.splits, self.settings = stock, splits, settings
         self.model, self.optimizer = stock["model"], stock["optimizer"]
@@ -95,28 +106,36 @@ class Run:
             args.val_batches == -1 or args.val_batches > 0
         )
         _agree_on_settings(cluster, stock, splits, settings, self.validates)
-        sizes = MicroBatches.of(
-            args.batch_size, cluster.size, settings.row_shares, settings.micro_batch
-        )
-        self.layout = Layout(sizes, args.max_seq_length)
+        self.batcher = Batcher(self.model, cluster, objective or Sft(), self._layout())
         self.position = Position(cluster, args, splits[0], settings.most_rows)
         self.output = Output(self.optimizer, args.adapter_file, settings.keep_checkpoints)
         if settings.merges:
             self.output.merged = merged(self.model)
-        self.checkpointer = Checkpointer(self.handle, self.model, self.output, self.position)
+        self._start = digest_of_start(self.handle) if isinstance(objective, Dpo) else None
+        self.checkpointer = Checkpointer(
+            self.handle, self.model, self.output, self.position, self._start
+        )
         self._valid_digest = None
         if settings.keep_best and cluster.rank == 0:
             self._valid_digest = self._digest_of_validation()
         micro_batches = args.grad_accumulation_steps
         if is_usual(stock):
-            micro_batches = sizes.count(args.batch_size * args.grad_accumulation_steps)
-        self.fold = self._fold_size(settings.fold or micro_batches)
+            micro_batches = math.ceil(
+                args.batch_size * micro_batches / sum(self.batcher.layout.rows)
+            )
+        self.fold = self._fold_size(
+            settings.choice.set_up.fold if settings.choice else micro_batches
+        )
         # The gradient passes of a usual update.
-        self.passes = math.ceil(micro_batches / self.fold)
+        self.passes = (
+            settings.choice.passes if settings.choice else math.ceil(micro_batches / self.fold)
+        )
         # The iteration whose weights were last saved.
         self.saved: int | None = None
         # Whether a signal has ended the run early.
         self.stopped = False
+        # The ids of the blocks that the present pass does not compute again.
+        self._kept: set[int] = set()
 
     def __call__(
         self,
@@ -127,7 +146,7 @@ class Run:
         """Rank 0 calls `write_config` once the folder is ours. The file `start` was loaded."""
         output = self.output
         saves = f"a checkpoint in {output.checkpoints}" if output.keep else str(output.weights)
-        with display.showing_progress(), stopping_gently(self.cluster, saves):
+        with display.showing_progress(), stopping_gently(self.cluster, saves), self._sparing():
             schedule = self._begin(start)
             with telling_what_is_safe(self.cluster, self.checkpointer.what_is_safe):
                 output.label_with(write_config, last=max(schedule.done, schedule.last))
@@ -140,8 +159,58 @@ class Run:
                     on_no_update(self._why_no_update())
                 self._end()
 
+    def _layout(self) -> Layout:
+        args, choice, handle = self.args, self.settings.choice, self.handle
+        shares = self.settings.row_shares or [1] * self.cluster.size
+        layout = Layout(
+            Prices.agreed(self.model, self.cluster),
+            args.max_seq_length,
+            shares,
+            rows_by_rank(args.batch_size, shares),
+            may_split=not (handle.has_placeholders or handle.moves_in_each_pass()),
+        )
+        return choice.applied_to(layout) if choice else layout
+
+    @contextlib.contextmanager
+    def _sparing(self) -> Iterator[None]:
+        choice, batcher = self.settings.choice, self.batcher
+        with contextlib.ExitStack() as held:
+            if is_usual(self.stock):
+                held.enter_context(batcher.sparing())
+            if choice or self.args.grad_checkpoint:
+                held.enter_context(recomputing(self.model, self._kept))
+            if choice and choice.lower_blocks:
+                given = choice.lower_blocks, self.settings.offload_dir, held
+                batcher.lower = LowerOutputs(self.model, self.cluster, *given)
+                held.callback(setattr, batcher, "lower", None)
+            yield
+
+    def _reference(self) -> Reference | None:
+        """Before a checkpoint replaces the starting weights."""
+        batcher, args, (train, valid) = self.batcher, self.args, self.splits
+        if not (self._start and isinstance(batcher.objective, Dpo)):
+            return None
+        reference = Reference(self.cluster, self.output.folder, self._start)
+        count = self.settings.most_rows or args.iters * args.batch_size
+        # A checkpoint may have another seed or batch, and so lead to other rows.
+        drawn_as = [self.position.seed, args.batch_size, args.grad_accumulation_steps, len(train)]
+        if (
+            self.settings.resume
+            and self.output.has_checkpoints()
+            and reference.drawn_as != drawn_as
+        ):
+            count = len(train)
+        else:
+            reference.drawn_as = drawn_as
+        pairs = batcher.bundles(train, order.Order(self.position.seed, len(train)).drawn(count))
+        pairs += batcher.bundles(valid, order.sample(len(valid), args.val_batches, args.batch_size))
+        reference.cover(batcher, pairs)
+        batcher.objective.reference = reference.gaps
+        return reference
+
     def _begin(self, start: str | None) -> Schedule:
         self.output.prepare()
+        reference = self._reference()
         resumed = self.output.resume() if self.settings.resume else None
         if resumed is not None:
             self.checkpointer.restore(resumed)
@@ -149,6 +218,8 @@ class Run:
             if self.settings.resume:
                 display.say("note", f"no checkpoint in {self.output.folder}, so starting afresh")
             self.output.start_afresh(start)
+        if reference:
+            reference.save()
         done, last = self.position.iteration, self.position.last_iteration()
         schedule = Schedule.of(self.args, done, last, self.validates)
         left = len(schedule.iterations)
@@ -162,26 +233,25 @@ class Run:
 
     def _train(self, schedule: Schedule) -> None:
         feed = self._feed(schedule)
-        callback, expected = self.stock["training_callback"], self.settings.expected
+        callback, choice = self.stock["training_callback"], self.settings.choice
+        expected = Expected(choice.peaks, choice.seconds) if choice else None
         reports = Reports(self.optimizer, self.metrics, schedule, callback, expected)
         stepper = Trainer(self.model, self.optimizer, self.args, feed.loss)
         with contextlib.ExitStack() as held:
             held.callback(self.handle.count_only, 1)
-            if self.args.grad_checkpoint:
-                held.enter_context(recomputing(self.model))
-            if self.fold > 1:  # Each mix of lengths would need a trace of its own.
-                held.callback(CompileOff().end)
             if self.cluster.rank == 0:
                 held.enter_context(stock_display_off())
             # The trainer's updates all have as many passes, so another number needs another call.
             passes = self._passes(schedule, feed, reports)
-            for count, alike in itertools.groupby(passes, key=lambda taken: taken.of):
+            for (count, _), alike in itertools.groupby(passes, lambda taken: (taken.of, taken.era)):
                 stepper.take(
-                    (taken.batch for taken in alike),
+                    (taken.batch() for taken in alike),
                     count,
                     lambda figures: reports.stepped(self._taken, figures),
                 )
         self.optimizer.discard_gradients()
+        if work := reports.work_done(self.batcher.lower.tokens_read if self.batcher.lower else 0):
+            display.say("work", work)
 
     def _passes(self, schedule: Schedule, feed: Feed, reports: Reports) -> Iterator[Pass]:
         """The run itself. When it goes on after a pass, the trainer has taken that step."""
@@ -211,23 +281,20 @@ class Run:
             row_shares = self.settings.row_shares
             return BatchFeed(self.handle, self.stock, row_shares, schedule, self.position)
         self.handle.trust_rows_to_differ()
-        return RowFeed(
-            self.model,
-            self.cluster,
-            self.splits,
-            self.args,
-            self.layout,
-            self.fold,
-            schedule,
-            self.position,
+        settings, recomputes = self.settings, self.args.grad_checkpoint
+        follows_speeds = not settings.row_shares
+        steering = Steering(
+            self.handle, self.batcher, settings.choice, self.fold, recomputes, follows_speeds
         )
+        given = self.splits, self.args, schedule, self.position, self._kept
+        return RowFeed(self.batcher, steering, *given, tiled=bool(self.handle.tile_tokens))
 
     def _validate(self, feed: Feed, reports: Reports, iteration: int) -> None:
         began = time.perf_counter()
-        loss = feed.validate()
-        reports.validated(iteration, loss, time.perf_counter() - began)
+        scores = feed.validate()
+        reports.validated(iteration, scores, time.perf_counter() - began)
         if self.settings.keep_best:
-            self.output.keep_if_best(iteration, loss, self._valid_digest)
+            self.output.keep_if_best(iteration, scores["loss"], self._valid_digest)
 
     def _digest_of_validation(self) -> str | None:
         """The same only where losses can be compared."""
@@ -236,6 +303,7 @@ class Run:
         if digest is None or not is_usual(self.stock):
             return digest
         rows = order.sample(len(valid), self.args.val_batches, self.args.batch_size)
+        digest += f" {self._start} {self.batcher.objective.settings}" if self._start else ""
         return hashlib.sha256(f"{digest} {len(rows)}".encode()).hexdigest()
 
     def _fold_size(self, most: int) -> int:
@@ -294,7 +362,7 @@ def _agree_on_settings(
     """All ranks: refuse settings that are wrong or differ."""
     args = stock["args"]
     facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
-    del facts["model_name"]  # Each rank may have the model in another folder.
+    del facts["model_name"], facts["offload_dir"]  # Each rank has folders of its own.
     with cluster.together(_STARTING):
         keep = settings.keep_checkpoints
         if not isinstance(keep, int) or keep < 0:

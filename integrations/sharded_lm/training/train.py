@@ -57,7 +57,8 @@ def train(
     stock |= {"iterate_batches": iterate_batches, "training_callback": training_callback}
     weights = folder.weights_path(args.adapter_file)
     with contextlib.ExitStack() as held:
-        held.enter_context(attention_that_trains(model, args.max_seq_length))
+        sharded = isinstance(optimizer, ShardedOptimizer)
+        held.enter_context(attention_that_trains(model, args.max_seq_length, sharded))
         if not isinstance(optimizer, ShardedOptimizer):
             ours = {"resume": resume, "keep_best": keep_best, "row_shares": row_shares}
             for name in filter(ours.get, ours):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.nn import Module
@@ -13,13 +13,15 @@ from ...compat.transforms import Arrays, with_vjp
 from ...errors import warn
 from ...layout.units import Param
 from ...plan.buckets import Plan
+from ..distinct import Distinct, distinct_now, once_each
 from ..folding import Fold
-from ..functional.blueprint import Blueprint, plain_class
+from ..functional.blueprint import Blueprint, empty_module, plain_class
 from ..functional.call import Call, Method
 from ..functional.effects import Impure
 from ..modules import ModuleMap
 from ..opening import OpenUnits
 from ..passes import Passes
+from ..wrapping import wrapped_class
 from .call import TileCall
 from .positions import Positions
 from .rows import cut_by_rows, why_not_by_rows
@@ -28,6 +30,13 @@ from .trial import Trials
 
 # What a block's call gives in the place of a result, if it is to be made in the usual way.
 NOT_TILED: Any = object()
+
+
+class _Given(NamedTuple):
+    """What one micro-batch brings to a block."""
+
+    arguments: dict[Any, Any]
+    distinct: Distinct | None
 
 
 class Tiles:
@@ -50,6 +59,7 @@ class Tiles:
         self.obstacles: dict[str, str] = {}
         self.always_notes_obstacles = False
         self._told: set[str] = set()
+        self._sparing: dict[type, type] = {}
 
     def call(self, method: Method, module: Module, arguments: dict[Any, Any]) -> Any:
         unit = self._modules.unit_of(module)
@@ -58,12 +68,11 @@ class Tiles:
         if method is not plain_class(module).__call__ or not any(map(is_float, arguments.values())):
             return NOT_TILED
         together = partial(self._call_all, method, module, unit)
-        return self._fold.join(("block", unit), arguments, together)
+        return self._fold.join(("block", unit), _Given(arguments, distinct_now()), together)
 
     def _call_all(
-        self, method: Method, module: Module, unit: str, calls: Sequence[dict[Any, Any]]
+        self, method: Method, module: Module, unit: str, calls: Sequence[_Given]
     ) -> list[Any]:
-        """`calls` has the arguments for each micro-batch."""
         try:
             return self._in_tiles(method, module, unit, calls)
         except Impure as obstacle:
@@ -73,10 +82,10 @@ class Tiles:
             return [NOT_TILED] * len(calls)
 
     def _in_tiles(
-        self, method: Method, module: Module, unit: str, given: Sequence[dict[Any, Any]]
+        self, method: Method, module: Module, unit: str, given: Sequence[_Given]
     ) -> list[Any]:
         blueprint = Blueprint(module)
-        calls = [Call(method, blueprint, arguments) for arguments in given]
+        calls = [Call(method, blueprint, one.arguments) for one in given]
         proxied = self._modules.proxied_in(blueprint)
         for param in proxied.values():
             if param.unit != unit:
@@ -107,13 +116,13 @@ class Tiles:
             weights[index] = array
 
         tasks, tile_calls = [], []
-        for call, own, first in zip(calls, inputs, firsts):
+        for call, own, first, (_, distinct) in zip(calls, inputs, firsts, given):
             cuts = self._cut(call, own, first, weights, unit)
             tile_calls.append(self._tile_call(call, module, cuts.part(own[first], cuts.slices[-1])))
-            tasks.append(Task(tile_calls[-1], cuts))
+            tasks.append(Task(tile_calls[-1], cuts, _distinct_by_tile(distinct, cuts)))
         again = partial(self._weights_again, unit, opened.number, opened.transient, proxied)
         outputs = in_tiles(tasks, inputs, weights, trained, again)
-        return list(map(TileCall.result_for, tile_calls, given, outputs))
+        return list(map(TileCall.result_for, tile_calls, (one.arguments for one in given), outputs))
 
     def _cut(self, call: Call, inputs: Arrays, first: int, weights: Arrays, unit: str) -> Cuts:
         if inputs[first].ndim < 2 or not inputs[first].size:
@@ -128,9 +137,18 @@ class Tiles:
 
     def _tile_call(self, call: Call, block: Module, largest_tile: mx.array) -> TileCall:
         """Where that tile still has too many tokens, the block's inner modules cut it further."""
-        if largest_tile.ndim > 2 and math.prod(largest_tile.shape[:2]) > self._tile_tokens:
-            return TileCall(call, partial(self._positions.new_module, block))
-        return TileCall(call)
+        is_long = largest_tile.ndim > 2 and math.prod(largest_tile.shape[:2]) > self._tile_tokens
+
+        def new_module(kind: type, original: Module) -> Any:
+            if is_long and original is not block:  # That is already computed again in backward.
+                kind = self._positions.class_for(kind)
+            if getattr(type(original), "_wrapper", None) is once_each:
+                if kind not in self._sparing:
+                    self._sparing[kind] = wrapped_class(kind, once_each)
+                kind = self._sparing[kind]
+            return empty_module(kind, original)
+
+        return TileCall(call, new_module)
 
     def _weights_again(
         self,
@@ -153,6 +171,12 @@ class Tiles:
                 f"Despite tile_tokens, {unit} {what}, nor any like it, because {why}. To save "
                 "memory there, use grad_checkpoint and fewer rows in a batch."
             )
+
+
+def _distinct_by_tile(distinct: Distinct | None, cuts: Cuts) -> list[Distinct | None]:
+    if distinct is None or len(cuts.slices) == 1:
+        return [distinct] * len(cuts.slices)
+    return list(map(distinct.of_rows, cuts.slices))
 
 
 def _needing_no_gradient(arrays: Arrays, unit: str) -> Arrays:

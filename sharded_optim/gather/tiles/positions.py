@@ -3,15 +3,17 @@
 Those are a block's MLP and its projections, whose intermediate results are most of its peak.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from mlx.nn import Module
 
 from ...compat.arrays import is_float
-from ..functional.blueprint import Blueprint, empty_module
+from ..functional.blueprint import Blueprint, plain_class
 from ..functional.call import Call
 from ..functional.effects import Impure
 from ..known import is_token_class, treats_tokens_alone
+from ..wrapping import wrapped_class
 from .call import TileCall
 from .running import Cuts, Task, in_tiles
 
@@ -23,22 +25,17 @@ class Positions:
         self._tile_tokens = tile_tokens
         self._classes: dict[type, type] = {}
 
-    def new_module(self, block: Module, kind: type, original: Module) -> Any:
-        """For `Blueprint.build`. The block itself is already computed again in backward."""
-        if original is not block and is_token_class(kind):
-            kind = self._class_for(kind)
-        return empty_module(kind, original)
+    def class_for(self, kind: type) -> type:
+        """The class of the copy of an inner module that is of this one."""
+        if not is_token_class(kind):
+            return kind
+        if kind not in self._classes:
+            self._classes[kind] = wrapped_class(kind, self._cut)
+        return self._classes[kind]
 
-    def _class_for(self, base: Any) -> type:
-        if base not in self._classes:
-
-            def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-                out = self._tiled(base, module, args) if not kwargs else None
-                return base.__call__(module, *args, **kwargs) if out is None else out
-
-            members = {"__call__": call, "_proxy_of": (base, None)}
-            self._classes[base] = type(base.__name__, (base,), members)
-        return self._classes[base]
+    def _cut(self, call: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
+        out = self._tiled(plain_class(module), module, args) if not kwargs else None
+        return call(*args, **kwargs) if out is None else out
 
     def _tiled(self, base: Any, module: Any, args: tuple[Any, ...]) -> Any:
         """None if the module is to be called as it is. Its own inner modules then get a turn."""
@@ -60,7 +57,8 @@ class Positions:
         try:
             whole = Call(base.__call__, blueprint, {0: x})
             call, inputs = TileCall(whole), whole.arguments.pop_arrays()
-            (outputs,) = in_tiles([Task(call, cuts)], [inputs], weights, trained)
+            task = Task(call, cuts, [None] * len(cuts.slices))
+            (outputs,) = in_tiles([task], [inputs], weights, trained)
         except Impure:
             return None
         return call.result_for({0: x}, outputs)

@@ -10,6 +10,7 @@ import mlx.core as mx
 from ...compat.arrays import is_float, random_key
 from ...compat.scheduling import depends, paced
 from ...compat.transforms import Arrays, with_vjp
+from ..distinct import Distinct, only_distinct
 from ..functional.effects import drawing_from
 
 # A GPU queues only so much work. With this many elements in its input a tile is most of that, so a
@@ -47,6 +48,8 @@ class Task:
 
     function: Callable[[Arrays, Arrays], list[mx.array]]
     cuts: Cuts
+    # For each tile, which of its tokens need computing, if not all.
+    distincts: Sequence[Distinct | None]
     # For each tile, the random key before it, if it drew from that.
     keys: list[mx.array | None] = field(default_factory=list)
 
@@ -92,14 +95,15 @@ def _forward(
     outputs, previous = [], list[mx.array]()
     for task, own in zip(tasks, inputs):
         parts = []
-        for tile in task.cuts.slices:
+        for tile, distinct in zip(task.cuts.slices, task.distincts):
             given: Arrays = task.cuts.of_inputs(own, tile)
             held = weights
             if previous:
                 given, held = _after(link_after(previous), given, weights)
             key = random_key()
             before = copy.copy(key)
-            previous = task.function(given, held)
+            with only_distinct(distinct):
+                previous = task.function(given, held)
             task.keys.append(None if random_key() is key else before)
             parts.append(previous)
         outputs.append([task.cuts.join(column) for column in zip(*parts)])
@@ -116,9 +120,9 @@ class _Backward:
     def through(self, task: Task, inputs: Arrays, cotangents: Arrays) -> list[mx.array]:
         """The gradients of the task's inputs."""
         cuts, parts = task.cuts, dict[int, list[mx.array]]()
-        for tile, key in zip(cuts.slices, task.keys):
+        for tile, key, distinct in zip(cuts.slices, task.keys, task.distincts):
             own = [cuts.part(cotangent, tile) for cotangent in cotangents if is_float(cotangent)]
-            with drawing_from(key):
+            with drawing_from(key), only_distinct(distinct):
                 to_inputs = self._tile(task, cuts.of_inputs(inputs, tile), own)
             for index, gradient in to_inputs.items():
                 if index in parts and index not in cuts.inputs:

@@ -11,7 +11,6 @@ from mlx_lm.tuner.trainer import default_loss
 
 from sharded_lm import lora, plan
 from sharded_lm.compat.attention import attention_that_trains
-from sharded_lm.planning.planner import Planner
 from sharded_optim import ShardedOptimizer
 from tests.support import models
 from tests.support.marks import needs_standin
@@ -64,7 +63,7 @@ def test_the_plan_counts_the_scores_of_a_model_with_sinks(tmp_path):
 
     def peak():
         args = plan.parse(flags.split())
-        return Planner(args, 1e9).peak(args, 3)
+        return peak(args, 3)
 
     planned = peak()
     assert mx.config.get(SWITCH, 0) == 0

@@ -18,13 +18,13 @@ from sharded_lm import lora, plan
 from sharded_lm.compat import delta_proofs, delta_rule
 from sharded_lm.compat.delta_rule import in_spans
 from sharded_lm.compat.recurrence import recurrence_that_fits
-from sharded_lm.planning.planner import Planner
 from sharded_optim.gather.tiles import blocks
 from sharded_optim.layout.surroundings import Surroundings
 from sharded_optim.testing import run_ranks
 from tests.support import models, textbook
 from tests.support.marks import slow
 from tests.support.parity import assert_same_weights, read_files, trainer_run, wrap
+from tests.support.planning import peak
 from tests.support.tiny_model import CONFIG, DATA, write_model
 from tests.zoo.configs import build
 
@@ -314,10 +314,9 @@ def test_the_plan_traces_whole_rows_in_chunks_except_at_stage_0(chunked, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | HYBRID))
     flags = f"--model {tmp_path} --ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 321"
     args = plan.parse(flags.split())
-    planner = Planner(args, 0)
-    stock = planner.peak(args, 0)
+    stock = peak(args, 0)
     assert not chunked
-    ours = planner.peak(args, 3)
+    ours = peak(args, 3)
     assert chunked == {256, 64, 32}  # The last is the planner's look for a loop.
-    assert ours == planner.peak(args, 3, skip_blocks=False)
+    assert ours == peak(args, 3, skip_blocks=False)
     assert ours.total < stock.total / 2

@@ -19,6 +19,7 @@ from sharded_lm import plan
 from sharded_lm.planning.advice import advise, longest_row
 from sharded_lm.planning.planner import MARGIN, Planner
 from tests.support.marks import needs_standin
+from tests.support.planning import peak
 from tests.support.tiny_model import CONFIG, DATA, write_model
 
 FULL = "--fine-tune-type full --num-layers -1"
@@ -90,9 +91,9 @@ def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
 def test_a_config_alone_gives_the_same_plan(config, tmp_path):
     model = write_model(tmp_path, torch_dtype="bfloat16", **config)
     args = options(model / "config.json", "--num-layers 2 --max-seq-length 64")
-    with_files = Planner(args, 0).peak(args, 3)
+    with_files = peak(args, 3)
     (model / "model.safetensors").unlink()
-    assert Planner(args, 0).peak(args, 3) == with_files
+    assert peak(args, 3) == with_files
 
 
 @pytest.mark.slow
@@ -109,25 +110,26 @@ def test_unlike_machines_get_shares_and_a_bar_each(small, capsys):
 def test_the_longest_row_fits_and_a_longer_one_does_not(small):
     args = options(small, "--num-layers -1 --batch-size 2 --max-seq-length 64")
     planner = Planner(args, 400e6)
-    args.tokens = longest_row(planner, args)
-    choice = planner.choose(args, [3])
-    assert args.tokens > 64 and choice.grad_checkpoint
-    args.tokens = int(1.06 * args.tokens) + 32
-    assert not planner.choose(args, [3])
+    tokens = longest_row(planner)
+    assert tokens > 64 and planner.for_rows_of(tokens).choose([3]).set_up.recomputes
+    assert not planner.for_rows_of(int(1.06 * tokens) + 32).choose([3])
 
 
 def test_a_frozen_base_goes_to_disk_only_if_it_must_and_may(small):
     args = options(small, "--ranks 1 --num-layers 2 --batch-size 1 --max-seq-length 32")
-    choices = [Planner(args, b, args.free).choose(args, [1, 2, 3]) for b in (1e9, 25e6)]
-    assert [(choice.stage, choice.offload) for choice in choices] == [(2, "none"), (3, "frozen")]
-    assert Planner(args, 25e6).choose(args, [1, 2, 3]) is None
+    choices = [Planner(args, b, args.free).choose([1, 2, 3]) for b in (1e9, 25e6)]
+    assert [(choice.set_up.stage, choice.set_up.offload) for choice in choices] == [
+        (2, "none"),
+        (3, "frozen"),
+    ]
+    assert Planner(args, 25e6).choose([1, 2, 3]) is None
 
 
 @pytest.mark.slow
 def test_all_state_on_disk_is_advised_but_never_chosen(tmp_path):
     write_headers(tmp_path, "BF16", **SMALL | {"num_hidden_layers": 24})
     args = options(tmp_path, f"{FULL} --ranks 1 --batch-size 1 --max-seq-length 32 --memory 120MB")
-    assert Planner(args, 120e6, args.free).choose(args, [1, 2, 3]) is None
+    assert Planner(args, 120e6, args.free).choose([1, 2, 3]) is None
     result = plan.report(args)
     disk, trained = result["disk"], result["stages"]["0"]["gradients_bytes"]
     assert result["advice"]["offload"] == "all"
@@ -139,7 +141,7 @@ def test_all_state_on_disk_is_advised_but_never_chosen(tmp_path):
 def test_logits_and_attention_are_rows_of_their_own(tmp_path):
     write_headers(tmp_path, vocab_size=5000)
     args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 1025")
-    stock, ours = (Planner(args, 0).peak(args, stage) for stage in (0, 3))
+    stock, ours = (peak(args, stage) for stage in (0, 3))
     assert stock.logits >= 2 * 4 * 1024 * 5000 > 4 * ours.logits > 0
     assert ours.attention >= 3 * 2 * 4 * 1024**2
 
@@ -148,8 +150,7 @@ def test_a_recurrent_layer_is_traced_folded_to_the_same_peak(tmp_path):
     config = accuracy.HYBRID | {"num_hidden_layers": 2, "full_attention_interval": 2}
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | config))
     args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 250")
-    planner = Planner(args, 0)
-    quick, whole = planner.peak(args, 0), planner.peak(args, 0, skip_blocks=False)
+    quick, whole = peak(args, 0), peak(args, 0, skip_blocks=False)
     assert quick.total == pytest.approx(whole.total, rel=0.1) and quick != whole
 
 
@@ -158,8 +159,7 @@ def test_mambas_loop_is_folded_in_a_sharded_step(tmp_path):
     config |= {"use_bias": False, "use_conv_bias": True, "time_step_rank": 4}
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | config))
     args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 129")
-    planner = Planner(args, 0)
-    quick, whole = planner.peak(args, 3), planner.peak(args, 3, skip_blocks=False)
+    quick, whole = peak(args, 3), peak(args, 3, skip_blocks=False)
     # The CPU errs 12% high. Metal's queue holds other steps of the short loop than of the long.
     least, most = (1, 1.15) if mx.default_device() == mx.cpu else (0.9, 1.1)
     assert least < quick.total / whole.total < most and quick != whole
@@ -182,7 +182,7 @@ def test_a_hub_model_needs_only_its_small_files_and_headers(tmp_path, monkeypatc
     monkeypatch.setattr(utils, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda _: metadata)
     both = [options(model, "--num-layers 2 --max-seq-length 64") for model in ("owner/name", local)]
-    assert len({Planner(args, 0).peak(args, 3) for args in both}) == 1
+    assert len({peak(args, 3) for args in both}) == 1
 
 
 @pytest.mark.parametrize("more", ["", "--grad-checkpoint --grad-accumulation-steps 2"])
@@ -190,8 +190,7 @@ def test_a_hub_model_needs_only_its_small_files_and_headers(tmp_path, monkeypatc
 def test_skipping_like_blocks_changes_the_peak_little(tmp_path, stage, more):
     write_headers(tmp_path, **SMALL | {"num_hidden_layers": 20})
     args = options(tmp_path, f"{FULL} --max-seq-length 256 {more}")
-    planner = Planner(args, 0)
-    quick, whole = planner.peak(args, stage), planner.peak(args, stage, skip_blocks=False)
+    quick, whole = peak(args, stage), peak(args, stage, skip_blocks=False)
     assert quick.total == pytest.approx(whole.total, rel=0.05)
     assert quick.activations == pytest.approx(whole.activations, rel=0.05)
 
@@ -224,33 +223,33 @@ def test_advice_gets_leaner_as_memory_shrinks(small):
     args = options(small, f"{FULL} --batch-size 8 --max-seq-length 128 --grad-accumulation-steps 3")
     planner, found = Planner(args, 0), []
     for planner.budget in (1e9, 140e6, 100e6, 45e6):
-        settings, choice = advise(planner, args)
-        chosen = choice.set_in(settings)
-        assert planner.peak(chosen, choice.stage).total * MARGIN <= planner.budget
-        found.append((choice.grad_checkpoint, planner.shape(chosen)[0]))
+        advised, choice = advise(planner)
+        settings = advised.args
+        assert advised.peak(choice.set_up).total * MARGIN <= planner.budget
+        found.append((choice.set_up.recomputes, choice.rows[0]))
         assert (settings.batch_size, settings.grad_accumulation_steps) == (8, 3)
     assert found[0] == (False, 4)
     assert found[1] != found[0] and found[2][0] and found[2][1] < 4
     assert settings.ranks > 2
     planner.budget = 1e6
-    assert advise(planner, args) is None
+    assert advise(planner) is None
 
 
 def test_advice_takes_lean_state_before_it_adds_machines(tmp_path):
     write_headers(tmp_path, "BF16", **SMALL)
     args = options(tmp_path, f"{FULL} --batch-size 2 --max-seq-length 32")
-    settings, _ = advise(Planner(args, 55e6), args)
+    settings = advise(Planner(args, 55e6))[0].args
     assert (settings.lean_state, settings.master_dtype, settings.ranks) == (True, "float32", 2)
 
 
 def test_auto_takes_the_least_traffic_that_fits(small):
     args = options(small, f"{FULL} --ranks 4 --max-seq-length 32 --grad-accumulation-steps 4")
     planner, choices = Planner(args, 0), []
-    peaks = [planner.peak(args, stage).total * MARGIN + 1 for stage in (1, 2, 3)]
+    peaks = [peak(args, stage).total * MARGIN + 1 for stage in (1, 2, 3)]
     for planner.budget in (*peaks[:2], (peaks[1] + peaks[2]) / 2, peaks[2], peaks[2] - 2):
-        choices.append(planner.choose(args, planner.stages(args)))
-    assert choices.pop().grad_checkpoint and not any(c.grad_checkpoint for c in choices)
-    assert [choice.stage for choice in choices] == [1, 2, 3, 3]
+        choices.append(planner.choose())
+    assert choices.pop().set_up.recomputes and not any(c.set_up.recomputes for c in choices)
+    assert [choice.set_up.stage for choice in choices] == [1, 2, 3, 3]
     assert choices[2].kept_units > choices[3].kept_units == 0
     assert [c.bytes_sent for c in choices] == sorted({c.bytes_sent for c in choices})
 
@@ -311,7 +310,7 @@ def test_a_base_that_is_kept_costs_its_size_once(tmp_path, monkeypatch):
         accuracy.Run("wide", "LoRA", False, 32, 2, more="--memory-budget 9GB"), tmp_path
     )
     args = plan.parse(flags)
-    choice, measured = Planner(args, 9e9).choose(args, [3]), accuracy.measured(2, flags, tmp_path)
+    choice, measured = Planner(args, 9e9).choose([3]), accuracy.measured(2, flags, tmp_path)
     base = (tmp_path / "model/model.safetensors").stat().st_size
     print(f"of the base: planned {choice.peak_bytes / base:.3f}, measured {measured / base:.3f}")
     assert choice.kept_units == 7 and measured <= 1.2 * base

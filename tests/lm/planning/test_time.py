@@ -7,14 +7,14 @@ import pytest
 
 from examples.benchmarks.fits import COMMON, QWEN3_4B
 from sharded_lm import lora, plan
-from sharded_lm.compat.reuse import varied
 from sharded_lm.planning import alternatives, whole_run
-from sharded_lm.planning.planner import MARGIN, Planner
+from sharded_lm.planning.planner import _GRAPH_BYTES_A_BLOCK, MARGIN, Planner
 from sharded_lm.training.expected import Comparison, Expected
 from sharded_optim.integration import Speeds
 from sharded_optim.testing import run_ranks
 from tests.lm.planning.test_plan import FULL, SMALL, options, write_headers
 from tests.support.marks import slow
+from tests.support.planning import peak
 from tests.support.tiny_model import DATA, write_model
 
 # So slow that nothing but products counts.
@@ -38,7 +38,7 @@ def qwen(tmp_path_factory):
 
 def times(args, stage, link=GIGABIT, speeds=SLOW):
     planner = Planner(args, 0, (), link, [speeds])
-    return planner.times(args, planner.plan(args, stage))
+    return planner.times(planner.given(stage))
 
 
 @pytest.mark.parametrize(
@@ -79,11 +79,9 @@ def test_a_runs_time_follows_its_usual_rows_and_its_memory_the_longest(tmp_path)
     (tmp_path / "train.jsonl").write_text("".join(rows))
     args = options(model, f"--data {tmp_path} --ranks 1 --batch-size 1 --num-layers -1")
     planner = Planner(args, 0, speeds=[SLOW])
-    usual, longest = (
-        planner.times(a, planner.plan(a, 2)) for a in (args, varied(args, tokens=250))
-    )
-    assert planner.shape(args) == (1, 257) and usual.total < longest.total / 3
-    assert planner.rows.share_within(64) == pytest.approx(0.98, abs=0.01)
+    usual, longest = (p.times(p.given(2)) for p in (planner, planner.for_rows_of(250)))
+    assert planner.longest == 257 and usual.total < longest.total / 3
+    assert planner.workload.share_within(64) == pytest.approx(0.98, abs=0.01)
 
 
 @pytest.mark.slow
@@ -92,15 +90,16 @@ def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
 
     def choose(budget, link):
         planner.budget, planner.link_rate = budget, link
-        return planner.choose(args, [2, 3])
+        return planner.choose([2, 3])
 
     planner = Planner(args, 0, args.free, speeds=[Speeds.of_a_mac(0.01)])
-    assert choose(1e9, 1e13).tile_tokens is None
-    roomy = choose(1e9, 1e6)
+    assert choose(1e9, 1e13).set_up.tile_tokens is None
+    roomy = choose(4e9, 1e6).set_up
     assert (roomy.tile_tokens, roomy.fold) == (64, 256)
-    least = planner.peak(varied(args, tile_tokens=64, fold=16), 3).total * MARGIN + 1
+    graphs = 15 * 20 * _GRAPH_BYTES_A_BLOCK
+    least = peak(args, 3, tile_tokens=64, fold=16).total * MARGIN + graphs + 1
     tight = choose(least, 1e6)
-    assert 16 <= tight.fold < 256 and tight.peak_bytes * MARGIN <= least
+    assert 16 <= tight.set_up.fold < 256 and tight.peak_bytes * MARGIN <= least
 
 
 @pytest.mark.parametrize(("tokens", "tile"), [(64, 64), slow(512, 256)])
@@ -108,25 +107,26 @@ def test_one_fold_is_chosen_where_a_sum_of_gradients_would_not_fit(deep, tokens,
     job = f"{FULL} --batch-size 2 --max-seq-length {tokens + 1} --grad-accumulation-steps 2"
     args = options(deep, f"{job} --grad-checkpoint")
     planner = Planner(args, 0, args.free)
-    unfolded, folded = (planner.peak(varied(args, tile_tokens=tile, fold=n), 3) for n in (1, 2))
+    unfolded, folded = (peak(args, 3, tile_tokens=tile, fold=n, recomputes=False) for n in (1, 2))
     assert folded.total < unfolded.total
     too_much = unfolded.total
     if tile < tokens:
-        too_much = min(too_much, planner.peak(varied(args, tile_tokens=tokens, fold=2), 3).total)
+        too_much = min(too_much, peak(args, 3, tile_tokens=tokens, fold=2, recomputes=False).total)
     between = (folded.total + too_much) / 2
-    planner.budget = between * MARGIN
-    choice = planner.choose(args, [2, 3])
-    assert (choice.tile_tokens, choice.fold) == (tile, 2)
-    assert planner.peak(planner.leanest(args), 3).total < between
+    planner.budget = between * MARGIN + 20 * _GRAPH_BYTES_A_BLOCK
+    choice = planner.choose([2, 3])
+    assert (choice.set_up.tile_tokens, choice.set_up.fold) == (tile, 2)
+    assert planner.peak(planner.leanest()).total < between
 
 
 def test_a_4b_tune_with_eight_micro_batches_moves_each_weight_once(qwen):
     job = f"{FULL} --grad-accumulation-steps 8 --tile-tokens 2048"
     two = options(qwen, f"{job} --batch-size 2")
     one = options(qwen, f"{job} --batch-size 1 --ranks 1 --offload all --lean-state")
-    assert Planner(two, 0).costs(two, 3).bytes_sent <= 12e9
-    assert Planner(one, 0).costs(one, 3).disk.written <= 30e9
-    assert Planner(two, 0).costs(varied(two, tile_tokens=None), 3).bytes_sent > 90e9
+    two, one = Planner(two), Planner(one)
+    assert two.costs(two.given(3)).bytes_sent <= 12e9
+    assert one.costs(one.given(3)).disk.written <= 30e9
+    assert two.costs(replace(two.given(3), tile_tokens=None)).bytes_sent > 90e9
 
 
 @pytest.mark.slow
@@ -135,7 +135,7 @@ def test_beside_a_laptop_on_gigabit_the_larger_mac_is_advised_alone(qwen, accumu
     job = f"{FULL} --batch-size 2 --grad-accumulation-steps {accumulation}"
     args = options(qwen, f"{job} --memory 18GB,48GB")
     planner = Planner(args, args.memory, args.free, GIGABIT, list(map(Speeds.of_a_mac, (4, 15))))
-    assert alternatives.ways(planner, args)[0].machines == [1]
+    assert alternatives.ways(planner)[0].machines == [1]
 
 
 def planned(model, more, capsys):

@@ -13,10 +13,9 @@ import pytest
 from mlx_lm.tuner import trainer
 
 import sharded_lm
-from sharded_lm.planning.micro_batches import MicroBatches
+from sharded_lm.rows.order import Order
 from sharded_lm.rows.sequence import Sequence
-from sharded_lm.training.layout import Layout
-from sharded_lm.training.order import Order
+from sharded_lm.rows.sizes import padded
 from sharded_optim import CheckpointError, ClusterError, ShardedOptimizer
 from sharded_optim.testing import run_ranks
 from tests.support import models
@@ -312,7 +311,8 @@ def test_metrics_holds_the_true_gradient_norm(straight):
     mx.random.seed(0)
     first = [Sequence.after(ROWS[row][0], 0) for row in Order(0, len(ROWS)).rows(0, 2)]
     first.sort(key=len, reverse=True)
-    tokens, _ = Layout(MicroBatches.of(2, 1, None), 2048).batch(first)
+    size = padded(len(first[0]), 2048)
+    tokens = mx.array(np.stack([np.pad(row.tokens, (0, size - len(row))) for row in first]))
     lengths = mx.array([[0, len(sequence) - 1] for sequence in first])  # With no padding.
     gradients = nn.value_and_grad(model, trainer.default_loss)(model, tokens, lengths)[1]
     want = optim.clip_grad_norm(gradients, 1.0)[1].item()

@@ -15,7 +15,6 @@ from sharded_lm.compat import recomputation
 from sharded_lm.inputs import data
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.inputs.options import parse
-from sharded_lm.planning.planner import Planner
 from sharded_lm.rows.split import load_splits
 from sharded_optim import ClusterError, ShardedOptimizer
 from sharded_optim.testing import run_ranks
@@ -24,6 +23,7 @@ from tests.lm.training.test_resume import metrics
 from tests.support import models, textbook
 from tests.support.marks import slow
 from tests.support.parity import assert_same_weights, trainer_run
+from tests.support.planning import peak
 from tests.support.tiny_model import write_model
 
 FULL = "--fine-tune-type full"
@@ -206,8 +206,7 @@ def test_the_automatic_choice_takes_leaner_passes_with_the_same_result(command, 
     flags = f"{FULL} --batch-size 4 --iters 1 --learning-rate 1"
     folder = folder_of(rows, tmp_path / "data")
     leanest = plan.parse(command.argv(f"{flags} --ranks 1 --grad-checkpoint", data=folder))
-    leanest.micro_batch = 1
-    budget = round(1.12 * Planner(leanest, 0).peak(leanest, 2).total)
+    budget = round(1.12 * peak(leanest, 2, micro_batch=1).total)
     out = command(
         f"{flags} --zero-stage auto --tile-tokens 0 --memory-budget {budget}", data=folder
     )

@@ -52,11 +52,12 @@ double bytes_moved(const std::string& name, const array& output) {
 
 }  // namespace
 
-double standin::seconds_for(const array& output) {
+double standin::seconds_for(const array& output, int kernels) {
   static const double flops_a_second = setting("MLX_STANDIN_TFLOPS", 0) * 1e12;
   static const double bytes_a_second = setting("MLX_STANDIN_BANDWIDTH", 400e9);
+  static const double seconds_a_kernel = setting("MLX_STANDIN_KERNEL_SECONDS", 4e-6);
   if (!flops_a_second) return 0;
   std::string name = output.primitive().name();
-  return std::max(
+  return kernels * seconds_a_kernel + std::max(
       flops_of(name, output) / flops_a_second, bytes_moved(name, output) / bytes_a_second);
 }

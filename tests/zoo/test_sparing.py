@@ -1,0 +1,102 @@
+"""Padding, shared prefixes, the head at targets, some recomputing and kept outputs, together.
+
+The whole table: `pytest tests/zoo/test_sparing.py -m "slow or not slow"`.
+"""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from sharded_lm import lora, plan
+from sharded_lm.planning import auto
+from sharded_lm.planning.planner import Planner
+from sharded_lm.rows import sizes
+from sharded_lm.rows.sequence import Row, Sequence
+from sharded_lm.rows.split import Split
+from sharded_lm.training import plot
+from sharded_optim.gather import distinct
+from tests.lm.test_combinations import ASSISTANT, FIRST_WORD, TEMPLATE, USER
+from tests.support import textbook
+from tests.support.marks import slow
+from tests.support.parity import assert_same_weights, read_files
+from tests.zoo.configs import NO_LORA, VOCAB_SIZE
+from tests.zoo.folders import write_zoo_model
+from tests.zoo.test_architectures import EAGER_ONLY, TRAINABLE
+
+USUAL = {"llama", "qwen3_5", "gpt_oss"}
+NAMES = [name for name in TRAINABLE if name not in EAGER_ONLY]
+
+
+def write_rows(folder):
+    """Two groups that each share a prompt's start, with answers of unlike lengths."""
+    rng, lines, rows = np.random.default_rng(0), [], []
+    starts = rng.integers(FIRST_WORD, VOCAB_SIZE, (2, 40)).tolist()
+    for number, length in enumerate((3, 50, 9, 20)):
+        prompt = starts[number % 2] + rng.integers(FIRST_WORD, VOCAB_SIZE, number).tolist()
+        answer = rng.integers(FIRST_WORD, VOCAB_SIZE, length).tolist()
+        texts = (" ".join(f"w{word}" for word in words) for words in (prompt, answer))
+        lines.append(json.dumps(dict(zip(("prompt", "completion"), texts))) + "\n")
+        given = [USER, *prompt, 0, ASSISTANT]
+        rows.append(([*given, *answer, 0], [False] * len(given) + [True] * (length + 1)))
+    (folder / "train.jsonl").write_text("".join(lines))
+    return rows
+
+
+@pytest.fixture(autouse=True)
+def sparing_all(monkeypatch):
+    """Plans in this process, and spares whatever can be, whether or not that would be faster."""
+
+    def choose(question, _):
+        args = plan.parse(choose.argv)
+        planner = Planner(args, question[1])
+        lower = planner.traces.skippable_blocks
+        choice = auto.asdict(planner.choose([2]))
+        return choice | {"lower_blocks": lower, "kept_load": 1.5 * choice["loads"][0]}
+
+    monkeypatch.setattr(auto, "_ask_child", choose)
+    monkeypatch.setattr(auto, "_measure", lambda *_: ([], 0))
+    monkeypatch.setitem(sizes._PRICE_OF_A_PASS, mx.default_device().type, 10**6)
+    monkeypatch.setattr(plot, "draw", lambda *_: None)
+    mx.disable_compile()  # Compiling would take most of the time.
+    return choose
+
+
+def assert_equals_the_textbook(name, folder, planner, more=""):
+    blocks = len(write_zoo_model(folder, name, template=TEMPLATE).layers)
+    kind = "full" if name in NO_LORA else "lora"
+    flags = f"--model {folder} --data {folder} --adapter-path {folder / 'out'} --train --iters 2"
+    flags += f" --fine-tune-type {kind} --num-layers {max(1, blocks - 1)} --mask-prompt"
+    flags += f" --optimizer sgd --learning-rate 0.02 --keep-checkpoints 0 {more}"
+    rows, planner.argv = write_rows(folder), [*flags.split(), "--ranks", "1"]
+    start, want, _ = textbook.command(flags.split(), rows)
+    with pytest.MonkeyPatch.context() as patch:
+        # For some architectures transformers would put a tokenizer of its own in the place of ours.
+        patch.setattr(Split, "_tokenize", lambda _, n: Row.cut([Sequence.of(*rows[n])], 2048))
+        lora.run(flags.split())
+    assert_same_weights(read_files(folder / "out")["adapters.safetensors"][1], want, start)
+
+
+@pytest.mark.parametrize("name", [n if n in USUAL else slow(n) for n in NAMES])
+def test_architecture_equals_the_textbook(name, tmp_path, sparing_all, capsys, record_property):
+    assert_equals_the_textbook(name, tmp_path, sparing_all)
+    said = capsys.readouterr().out
+    if name in USUAL:
+        assert "repeated another row's start" in said and "outputs were reused" in said
+    if "repeated another row's start" not in said:
+        record_property("compatibility", ["Padding and prefixes", name, "computed in full"])
+
+
+@pytest.mark.parametrize("tile", [200, 32])
+def test_in_tiles_of_several_rows_and_of_a_part_of_one(tile, tmp_path, sparing_all):
+    assert_equals_the_textbook("llama", tmp_path, sparing_all, f"--tile-tokens {tile}")
+
+
+def test_the_comparison_notices_a_repeat_whose_gradient_is_lost(tmp_path, sparing_all, monkeypatch):
+    def spread(self, x):
+        return distinct._moved(x, self.sources, self.places[None])
+
+    monkeypatch.setattr(distinct.Distinct, "spread", spread)
+    with pytest.raises(AssertionError, match="off by"):
+        assert_equals_the_textbook("llama", tmp_path, sparing_all)
