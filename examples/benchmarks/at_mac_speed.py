@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise, product
 from pathlib import Path
 from unittest import mock
 
@@ -89,7 +89,9 @@ class Bench:
             self._models[key] = write_model(folder, flat=mx.default_device() == mx.gpu, **config)
         data = Path(tempfile.mkdtemp(dir=self.folder))
         # The tokenizer has no merges for this character, and adds one token at the end.
-        rows = (json.dumps({"text": "~" * (tokens - 1)}) + "\n" for tokens in lengths)
+        starts = cycle(map("".join, product("^|{}~", repeat=3)))  # So that they share no prefix.
+        texts = (start + "~" * (tokens - 4) for start, tokens in zip(starts, lengths))
+        rows = (json.dumps({"text": text}) + "\n" for text in texts)
         (data / "train.jsonl").write_text("".join(rows))
         return ["--train", "--model", str(self._models[key]), "--data", str(data)]
 

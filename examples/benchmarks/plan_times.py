@@ -18,7 +18,6 @@ from pathlib import Path
 
 from examples.benchmarks.at_mac_speed import MODEL, Speeds, bench
 from sharded_lm import plan
-from sharded_lm.compat.reuse import varied
 from sharded_lm.planning import pace
 from sharded_lm.planning.planner import MARGIN, Planner
 from sharded_optim import integration
@@ -130,8 +129,8 @@ def planned_against_measured(runs, jobs, tolerance):
             words = job.words(runs)
             args = plan.parse([*words, "--ranks", str(job.ranks)])
             planner, stage = job.planner(args, 0), args.zero_stage
-            planned.append((job.name, words, planner.times(args, planner.plan(args, stage)).total))
-            heap = max(heap, planner.peak(args, stage).total)
+            planned.append((job.name, words, planner.times(planner.given(stage)).total))
+            heap = max(heap, planner.peak(planner.given(stage)).total)
         measured = runs.run_each([(words, None) for _, words, _ in planned], speeds, heap)
         for (name, _, seconds), got in zip(planned, measured, strict=True):
             error = seconds / got.seconds - 1
@@ -154,14 +153,15 @@ def set_ups(planner, args):
     fixed = copy.copy(planner)
     fixed.free = ()
     has_base = args.fine_tune_type != "full"
-    for stage in planner.stages(args):
+    for stage in planner.stages():
         for offload in ["none", "frozen"] if stage == 3 and has_base else ["none"]:
             for tile in [0, args.max_seq_length - 1] if stage > 1 else [0]:
-                if choice := fixed.choose(varied(args, offload=offload, tile_tokens=tile), [stage]):
+                if choice := fixed.changed(offload=offload, tile_tokens=tile).choose([stage]):
                     yield choice
 
 
 def name_of(choice):
+    choice = choice.set_up
     parts = [f"stage {choice.stage}", *["on disk"] * (choice.offload != "none")]
     if choice.tile_tokens:
         parts += [f"tiles of {choice.tile_tokens}", f"folds of {choice.fold}"]
@@ -174,8 +174,8 @@ def automatic_against_all(runs, seeds):
         words = job.words(runs)
         args = plan.parse([*words, "--ranks", str(job.ranks)])
         planner = job.planner(args, 0, args.free)
-        planner.budget = int(room * MARGIN * max(planner.peaks(planner.leanest(args), 3)))
-        automatic = planner.choose(args, planner.stages(args))
+        planner.budget = int(room * MARGIN * max(planner.peaks(planner.leanest())))
+        automatic = planner.choose()
         choices = {name_of(choice): choice for choice in [*set_ups(planner, args), automatic]}
         jobs = [(words, choice) for choice in choices.values()]
         measured = runs.run_each(jobs, job.speeds, planner.budget)

@@ -116,6 +116,8 @@ class Graph:
     def __init__(self, outputs: Sequence[mx.array], given: Iterable[mx.array]) -> None:
         self._layout = _layout()
         self._values: dict[bytes, Value] = {}
+        # Those that were read for their shapes, and whose operations are yet to be followed.
+        self._records: dict[bytes, _Record] = {}
         labels = _primitive_labels(outputs)
         pending = list(map(handle_of, outputs))
         seen = set(map(handle_of, given))
@@ -123,7 +125,7 @@ class Graph:
             handle = pending.pop()
             if handle in seen:
                 continue
-            record = _Record(handle, self._layout)
+            record = self._records.pop(handle, None) or _Record(handle, self._layout)
             outs = record.outputs()
             seen.update(outs)
             if record.primitive:
@@ -150,7 +152,8 @@ class Graph:
 
     def _at(self, handle: bytes) -> Value:
         if handle not in self._values:
-            self._values[handle] = _Record(handle, self._layout).value()
+            self._records[handle] = record = _Record(handle, self._layout)
+            self._values[handle] = record.value()
         return self._values[handle]
 
 

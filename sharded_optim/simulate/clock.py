@@ -37,8 +37,9 @@ class Passes:
     repeats: float
     graphs: float
     compiled: bool
-    # The share of the blocks' forward passes that is not made.
+    # The shares of the blocks' forward passes that are not made, and that are made again.
     skipped: float = 0.0
+    again: float = 0.0
 
 
 def update_times(
@@ -47,7 +48,7 @@ def update_times(
     forward, backward, head, update = (
         speeds.seconds(tasks) for tasks in (work.forward, work.backward, work.head, work.update)
     )
-    forward *= 1 - passes.skipped
+    forward, backward = forward * (1 - passes.skipped), backward + forward * passes.again
     kernels = sum(sum(tasks.values()) for tasks in (work.forward, work.backward, work.head))
     starts = (kernels * passes.graphs + sum(work.update.values())) * speeds.launch
     compute = (forward + backward + head) * passes.repeats + update + starts

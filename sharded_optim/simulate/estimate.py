@@ -40,6 +40,7 @@ _FEW_PIECES = 500
 class Traced(NamedTuple):
     peaks: Peaks
     work: Work
+    nodes: int
 
 
 # Given an optimizer: a compiled step, from (batch, earlier gradients, whether to update) to
@@ -100,6 +101,7 @@ class Estimate:
         folded: int = 1,
         compiled: bool = True,
         skip_blocks: bool = True,
+        with_work: bool = True,
     ) -> Traced:
         """Rank 0's step. The model is of no use after.
 
@@ -126,7 +128,7 @@ class Estimate:
         graph = Graph([*outputs, *(array for arrays in rounds for array in arrays)], given)
         ends, *earlier = ([*map(graph.value, arrays)] for arrays in (outputs, *rounds))
         sources = [*graph.leaves_like(tokens), graph.value(self._disk.row_origin)]
-        played = Lifetimes(ends, sources, earlier)
+        played = Lifetimes(ends, sources, earlier, with_work)
         blocks.loops.unfold(played.buffers)
 
         whole = self.costs().held
@@ -135,7 +137,8 @@ class Estimate:
         gradients = 0 if carries else whole.gradients - traced.gradients
         reader = PeakReader(graph, played, blocks, shape, folded)
         peaks = reader.peaks(graph.value(loss), before, gradients)
-        return Traced(peaks, self._work(graph, played, blocks, loss))
+        work = self._work(graph, played, blocks, loss) if with_work else Work()
+        return Traced(peaks, work, len(played.order))
 
     def _work(self, graph: Graph, played: Lifetimes, blocks: Blocks, loss: mx.array) -> Work:
         tally = Tally(played.order, played.tasks)

@@ -51,7 +51,9 @@ class Lifetimes:
         outputs: Sequence[Value],
         sources: Sequence[Value],
         rounds: Sequence[Sequence[Value]] = (),
+        with_tasks: bool = True,
     ) -> None:
+        self._with_tasks = with_tasks
         self.buffers: list[Buffer] = []
         self.first_use: dict[Value, int] = {}
         # The operations as they were queued, and the task of each that is more than a view.
@@ -120,7 +122,8 @@ class Lifetimes:
     def _note_task(
         self, operation: Operation, extents: Sequence[tuple[Buffer, int]], in_place: bool
     ) -> None:
-        if operation.stream.on_gpu == self._has_gpu:  # The rest stand for transfers.
+        # Those on the other device stand for transfers.
+        if self._with_tasks and operation.stream.on_gpu == self._has_gpu:
             values = zip([*operation.inputs, *operation.outputs], extents)
             stored = [min(v.nbytes, elements * v.itemsize) for v, (_, elements) in values]
             self.tasks[operation] = task_of(operation, stored, in_place)

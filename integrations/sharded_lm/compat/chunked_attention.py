@@ -54,14 +54,15 @@ def attention(
     tokens = queries.shape[2]
     is_plain = not isinstance(mask, mx.array) and mask in (None, "causal") and sinks is None
     is_fused = is_plain and queries.shape[-1] == values.shape[-1] in _FUSED_HEADS
-    if cache is not None or is_fused or tokens <= CHUNK or keys.shape[2] != tokens:
+    is_usual = cache is not None or is_fused or tokens <= CHUNK or keys.shape[2] != tokens
+    if is_usual and not (isinstance(mask, str) and mask.startswith(_WINDOW)):
         return original(queries, keys, values, cache, scale, mask, sinks)
     arrays = {"queries": queries, "keys": keys, "values": values, "sinks": sinks}
     if isinstance(mask, mx.array):
         arrays["mask"], window = mask, None
     else:
         window = tokens if mask == "causal" else mask and int(mask.removeprefix(_WINDOW))
-    starts = list(range(0, tokens, CHUNK))[-4 if sketch else 0 :]
+    starts = list(range(0, tokens, CHUNK))[-3 if sketch else 0 :]
     chunks = [_Chunk.at(start, tokens, window) for start in starts]
     return _in_chunks({k: v for k, v in arrays.items() if v is not None}, chunks, scale)
 

@@ -1,7 +1,9 @@
 """Taking a head a chunk of tokens at a time, so that only one chunk's logits ever exist."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 
 import mlx.core as mx
@@ -18,6 +20,25 @@ _CHUNKS_A_TILE = 4
 # A band of a head's gradient is at most this share of all the logits. Each idles the GPU briefly.
 _BAND_OF_LOGITS = 1 / 8
 _MOST_BANDS = 8
+_SKETCHED_CHUNKS = 3
+_sketching = ContextVar("sketching", default=False)
+
+
+@contextlib.contextmanager
+def sketched() -> Iterator[None]:
+    """For a plan of the memory: only the first few chunks are made, as the rest hold no more."""
+    token = _sketching.set(True)
+    try:
+        yield
+    finally:
+        _sketching.reset(token)
+
+
+def joined(parts: Sequence[mx.array], tokens: int) -> mx.array:
+    """The chunks' results as one row. Zeros stand for those that a sketch has left out."""
+    if missing := tokens - sum(part.shape[1] for part in parts):
+        parts = [*parts, mx.zeros((1, missing, *parts[0].shape[2:]), parts[0].dtype)]
+    return mx.concatenate(list(parts), axis=1)
 
 
 class Chunks:
@@ -41,7 +62,8 @@ class Chunks:
     def cut(self, hidden: mx.array, *columns: mx.array) -> Iterator[list[mx.array]]:
         """Each chunk of these single rows. It waits until the last chunk's logits are freed."""
         flats = [mx.stop_gradient(x) for x in (hidden, *columns)]
-        for start in range(0, flats[0].shape[1], self._size):
+        starts = range(0, flats[0].shape[1], self._size)
+        for start in starts[:_SKETCHED_CHUNKS] if _sketching.get() else starts:
             first, *rest = (flat[:, start : start + self._size] for flat in flats)
             if self._latest:
                 first = _after(first, self._latest)

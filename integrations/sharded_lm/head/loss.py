@@ -12,7 +12,7 @@ import mlx.nn as nn
 from mlx.nn import Module
 
 from sharded_lm.head.batch import MicroBatch, through_together
-from sharded_lm.head.chunks import Chunks, cross_entropy
+from sharded_lm.head.chunks import Chunks, cross_entropy, joined
 from sharded_lm.head.split import Splitter
 from sharded_lm.head.twin import Head
 from sharded_optim.integration import as_call_of, tracing, with_vjp
@@ -96,7 +96,7 @@ def _with_gradients(
             parts.append(part)
             # A compiled validation must not compute gradients for the sake of their order.
             chunks.wait_for(total, alone=not training)
-        to_hiddens.append(mx.concatenate(parts, axis=1))
+        to_hiddens.append(joined(parts, whole.shape[1]))
 
     gradients = [*to_hiddens, *chunks.to_weights.values()]
     deferred = [share if defers else mx.array(1.0)] * len(batches)

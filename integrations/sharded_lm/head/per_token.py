@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx.nn import Module
 
 from sharded_lm.head.batch import MicroBatch, through_together
-from sharded_lm.head.chunks import Chunks, cross_entropy, without_underflow
+from sharded_lm.head.chunks import Chunks, cross_entropy, joined, without_underflow
 from sharded_lm.head.split import Splitter, tell
 from sharded_lm.head.twin import Head
 from sharded_optim.integration import as_call_of, depends, tracing, with_vjp
@@ -165,7 +165,7 @@ def _in_chunks(
         chunks.value(of_logits(rest), hidden, own)
         for hidden, own, *rest in chunks.cut(whole, inputs, *columns)
     ]
-    values = mx.concatenate(parts, axis=1)
+    values = joined(parts, inputs.size)
     if not tracing():
         return values
     places = list(dict.fromkeys([*head.trainable, *head.multiplied]))
@@ -176,7 +176,7 @@ def _in_chunks(
         for hidden, own, *rest, cotangent in again.cut(primals[0], inputs, *columns, *cotangents):
             _, part = again.value_and_gradient(of_logits(rest), hidden, own, cotangent)
             to_hidden.append(part)
-        gradients = [mx.concatenate(to_hidden, axis=1)]
+        gradients = [joined(to_hidden, inputs.size)]
         for place, weight in zip(places, primals[1:]):
             gradients.append(again.to_weights.get(place, mx.zeros_like(weight)))
         return [gradient.astype(primal.dtype) for gradient, primal in zip(gradients, primals)]

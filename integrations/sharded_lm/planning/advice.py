@@ -4,6 +4,8 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
+import mlx.core as mx
+
 from sharded_lm.planning.flags import as_flags
 from sharded_lm.planning.planner import MARGIN, Planner
 from sharded_lm.planning.set_up import Choice
@@ -17,6 +19,8 @@ _ADVISED = ("master_dtype", "lean_state", "offload", "row_shares")
 _CLOSE = 1.05
 # Where memory grows with a row's square, a line says little of rows that are much longer.
 _FURTHEST = 8
+# The search ends once its graphs have had so many nodes, which takes a second or two.
+_MOST_NODES = 5000 if mx.default_device().type == mx.gpu else 100_000
 
 
 def advise(planner: Planner, add_machines: bool = True) -> Advice | None:
@@ -52,18 +56,22 @@ def flags_for(args: SimpleNamespace, advised: SimpleNamespace) -> list[str]:
 
 
 def longest_row(planner: Planner) -> int:
-    """The most tokens that fit with the leanest micro-batches, up to the model's limit, or 0."""
+    """Tokens that fit with the leanest set-up, up to the model's limit: about the most, or 0."""
     most = planner.traces.outline.most_tokens()
     loads: dict[int, float] = {}
     # The longest row known to fit, and the shortest known not to.
     fits, fails = 0, most + 1
     tokens = min(most, planner.longest)
+    enough = planner.traces.nodes + _MOST_NODES
     while fits < tokens < fails:
         loads[tokens] = _load(planner.for_rows_of(tokens))
         if loads[tokens] <= 1:
             fits = tokens
         else:
             fails = tokens
+        if fits and planner.traces.nodes > enough:
+            fits = min(_surely_fits(planner.for_rows_of(fits), loads[fits]), fails - 1)
+            break
         guess = _crossing(loads)
         if min(guess, fails) <= fits * _CLOSE:
             break
@@ -74,6 +82,14 @@ def longest_row(planner: Planner) -> int:
     while fits and planner.may_share and not planner.for_rows_of(fits).can_fit():
         fits = int(fits / _CLOSE**2) // PAD * PAD
     return fits
+
+
+def _surely_fits(planner: Planner, load: float) -> int:
+    """As if all but the state grew with the row: on a GPU in step, and on a CPU as its square."""
+    state = MARGIN * planner.costs(planner.leanest()).held.resting / min(planner.budgets)
+    room = (1 - state) / (load - state) if state < load else 1
+    growth = room if mx.default_device().type == mx.gpu else math.sqrt(room)
+    return max(planner.longest, int(planner.longest * growth) // PAD * PAD)
 
 
 def _crossing(loads: dict[int, float]) -> float:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sharded_lm.planning.advice import advise, rounds_more
 from sharded_lm.planning.pace import NAMED_LINKS
@@ -66,18 +66,24 @@ def _on(machines: list[int], planner: Planner) -> Way:
 def _changes(base: Way) -> Iterator[Way]:
     """One change each, where there is much that it could spare."""
     assert base.choice is not None
-    planner, args, times = base.planner, base.planner.args, base.choice.times
+    planner, args, choice, times = base.planner, base.planner.args, base.choice, base.choice.times
     waits = times.compute + times.host < _FASTER * times.total
-    held = planner.costs(base.choice.set_up)
+    held = planner.costs(choice.set_up)
     state = held.held.masters + held.held.optimizer_state + held.disk.space
     may_round = not args.lean_state and args.master_dtype != "model"
-    if (
-        may_round
-        and state > base.choice.peak_bytes / 10
-        and (waits or base.choice.set_up.recomputes)
-    ):
-        lean = planner.changed(lean_state=True)
-        yield Way("lean state", base.machines, lean, lean.choose())
+    if may_round and state > choice.peak_bytes / 10 and (waits or choice.set_up.tile_tokens):
+        lean, set_up = planner.changed(lean_state=True), choice.set_up
+        if set_up.offload == "all":  # Only what is moved would change.
+            written = lean.costs(set_up).disk.written
+            times = lean.times(set_up, kept_load=choice.kept_load)
+            yield Way(
+                "lean state",
+                base.machines,
+                lean,
+                replace(choice, times=times, bytes_written=written),
+            )
+        else:
+            yield Way("lean state", base.machines, lean, lean.choose())
     if args.ranks > 1 and waits and planner.link_rate < NAMED_LINKS["thunderbolt"]:
         cabled = copy.copy(planner)
         cabled.link_rate = NAMED_LINKS["thunderbolt"]

@@ -8,7 +8,7 @@ import copy
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Self
 
@@ -38,6 +38,10 @@ from sharded_optim.testing import rehearse
 _LONGEST_TIMED_RECURRENCE = 513
 # With this many shapes or fewer, the run compiles its steps.
 _FEW_SHAPES = 3
+# Passes with equal loads differ in their memory, so only this share of a forecast is certain.
+_SURELY = 0.8
+# Computed again, a block's last product is not needed.
+_RECOMPUTED_SHARE = 0.8
 
 
 class Figures:
@@ -53,6 +57,8 @@ class Figures:
         self.traces = Traces(args)
         with rehearse(args.ranks):
             self.workload = Workload.of(args, self.traces.outline)
+        # For each way of computing a pass: the least bytes that a unit of load has taken.
+        self._rates: dict[tuple[bool, int | None], float] = {}
         self._dealt: dict[tuple[Workload, str, bool], list[Dealt]] = {}
 
     def changed(self, **options: object) -> Self:
@@ -63,7 +69,7 @@ class Figures:
 
     def for_rows_of(self, tokens: int) -> Self:
         other = self.changed(max_seq_length=tokens)
-        other.workload = Workload.of_length(self.args, tokens)
+        other.workload, other._rates = Workload.of_length(self.args, tokens), {}
         return other
 
     @property
@@ -148,7 +154,20 @@ class Figures:
             bundles, self.fold(set_up), self.most_passes(set_up), compiled, all_kept=all_kept
         )
         traced, copies = self.traces.trace(self.args, set_up, step, rank)
+        if set_up.stage > 1 and copies == 1 and not all_kept:
+            beside = traced.peaks.traced.total - self.costs(set_up, rank).held.total
+            way, rate = (set_up.recomputes, set_up.tile_tokens), beside / self.load(set_up, rank)
+            self._rates[way] = min(rate, self._rates.get(way, math.inf))
         return traced.peaks.with_more(self.fold(set_up) - copies)
+
+    def least_peak(self, set_up: SetUp, rank: int) -> int:
+        """With no trace, by arithmetic from earlier ones. The true peak is hardly lower."""
+        # Tiles take much the same whatever the load.
+        rate = 0 if set_up.tile_tokens else max(0, self._rates.get((set_up.recomputes, None), 0))
+        return int(self.costs(set_up, rank).held.resting + _SURELY * rate * self.load(set_up, rank))
+
+    def load(self, set_up: SetUp, rank: int = 0) -> int:
+        return self.traces.prices.load(self.heaviest(set_up, rank).size)
 
     def peaks(self, set_up: SetUp, all_kept: bool = False) -> list[int]:
         return [self.peak(set_up, rank, all_kept).total for rank in range(self.args.ranks)]
@@ -160,23 +179,19 @@ class Figures:
 
         Of the blocks' forward passes, the share `skipped` is not made.
         """
-        plan = plan or self.plan(set_up)
-        share = self._recomputed_share(set_up, kept_load) if set_up.recomputes else 0.0
-        ends = [(weight, own) for weight, own in ((share, True), (1 - share, False)) if weight]
-        found = [
-            astuple(self._times(replace(set_up, recomputes=own), plan, skipped)) for _, own in ends
-        ]
-        weights = [weight for weight, _ in ends]
-        return Times(*(statistics.fmean(column, weights) for column in zip(*found)))
-
-    def _times(self, set_up: SetUp, plan: Plan, skipped: float) -> Times:
+        plan, again = plan or self.plan(set_up), 0.0
+        if set_up.recomputes:
+            graded = self.traces.graded_blocks / len(self.traces.model.layers)
+            again = _RECOMPUTED_SHARE * graded * self._recomputed_share(set_up, kept_load)
         prices, dealt, speeds = self.traces.prices, self.dealt(set_up), self.speeds
         usual = self._usual_part(set_up)
         fold = min(self.fold(set_up), max(map(len, dealt)))
         step = Step(
             usual.bundles, fold, self.most_passes(set_up), self._compiles(set_up), for_memory=False
         )
-        (_, work), copies = self.traces.trace(self.args, replace(set_up, shares=None), step, rank=0)
+        (_, work, _), copies = self.traces.trace(
+            self.args, replace(set_up, shares=None, recomputes=False), step, rank=0
+        )
         # At each micro-batch the ranks wait for the slowest, so all take as long as that one.
         each = [
             max(prices.work(part.size) / own.tflops for part, own in zip(parts, speeds))
@@ -188,7 +203,9 @@ class Figures:
             if rank == 0 or not plan.partition.even or own != speeds[0]:
                 repeats = sum(each) * own.tflops / prices.work(usual.size) / len(dealt) / copies
                 graphs = len(each) / len(dealt) / copies
-                passes = Passes(self.usual_passes(set_up), repeats, graphs, step.compiled, skipped)
+                passes = Passes(
+                    self.usual_passes(set_up), repeats, graphs, step.compiled, skipped, again
+                )
                 found.append(update_times(plan, work, passes, own, self.link_rate, rank))
         return max(found, key=lambda times: times.total)
 

@@ -129,32 +129,36 @@ class Planner(Figures):
 
     def _choices(self, placed: SetUp) -> Iterator[Choice]:
         """For one stage and offload, from the roomiest passes to the leanest."""
-        if not _Traced(self, placed).may_fit():
-            return
-        latest, loads = None, set[int]()
-        for rows in self._rows(placed) if not placed.tile_tokens else ():
-            own = replace(placed, micro_batch=rows)
-            if self._load(own) in loads:
-                continue
-            loads.add(self._load(own))
-            if choice := self._untiled(own):
-                yield (latest := choice)
-                # Smaller passes would let more blocks keep their activations, but move more.
-                if not choice.set_up.recomputes or not _hardly_waits(choice):
+        latest = None
+        for recomputes in (False, True) if not placed.tile_tokens else ():
+            tries = (
+                replace(placed, micro_batch=n, recomputes=recomputes) for n in self._rows(placed)
+            )
+            if fits := next(filter(None, (_Traced(self, own).placed() for own in tries)), None):
+                latest = (
+                    self._recomputing(fits)
+                    if recomputes
+                    else self._choice(_Traced(self, fits).filled(), fits)
+                )
+                yield latest
+                # Computing blocks again would allow larger passes, which move less.
+                if not fits.micro_batch:
                     break
         # Tiles save no compute, but they may spare a pass over the link or the disk.
         if latest and (_hardly_waits(latest) or latest.passes == 1):
             return
-        if placed.stage > 1 and (latest or _Traced(self, self._leanest(placed)).placed()):
+        if placed.stage > 1 and (latest or self._may_fit_in_tiles(placed)):
             yield from self._tiled(placed)
 
-    def _untiled(self, set_up: SetUp) -> Choice | None:
+    def _may_fit_in_tiles(self, placed: SetUp) -> bool:
+        """The state is looked at first, since finding the leanest set-up may take traces."""
+        resting = [self.costs(placed, rank, 1).held.resting for rank in range(self.args.ranks)]
+        return sum(self.spares(resting)) >= 0 and bool(
+            _Traced(self, self._leanest(placed)).placed()
+        )
+
+    def _recomputing(self, fits: SetUp) -> Choice:
         """With as many blocks keeping their activations as there is room for."""
-        whole, again = (replace(set_up, recomputes=own) for own in (False, True))
-        if fits := _Traced(self, whole).placed():
-            return self._choice(_Traced(self, fits).filled(), fits)
-        if not (fits := _Traced(self, again).placed()):
-            return None
         forecast, graded = _Traced(self, fits), self.traces.graded_blocks
         least, most = (self.peaks(replace(fits, recomputes=own)) for own in (True, False))
         both = [self.peak(replace(fits, recomputes=own)).activations for own in (True, False)]
@@ -167,7 +171,7 @@ class Planner(Figures):
         ]
         extra = [peak - low for peak, low in zip(peaks, least)] if kept >= 1 else [0] * len(least)
         choice = self._choice(
-            forecast.filled(extra), fits, kept * self._load(fits), int(kept * saved)
+            forecast.filled(extra), fits, kept * self.load(fits), int(kept * saved)
         )
         if _hardly_waits(choice) or kept < 1:
             return choice
@@ -192,7 +196,11 @@ class Planner(Figures):
         tiled = replace(placed, tile_tokens=tile, recomputes=not tile)
         # More micro-batches hold fewer activations, but then a float32 sum of the gradients.
         tries = [replace(tiled, micro_batch=1)]
-        if self.plan(placed).placeholders and self.micro_batches(tries[0]) > 1:
+        if (
+            self.plan(placed).placeholders
+            and placed.offload != "all"
+            and self.micro_batches(tries[0]) > 1
+        ):
             tries.append(replace(tiled, fold=self.micro_batches(tiled)))
         return tries[0] if len(tries) == 1 else min(tries, key=lambda own: self.peak(own).total)
 
@@ -212,9 +220,6 @@ class Planner(Figures):
         part_of_a_row = max(min(row // _TILES_A_ROW, 2 * _USUAL_TILE), row // _TILES_A_LONG_ROW)
         return list(dict.fromkeys([whole_rows, row, min(row, max(_LEAST_TILE, part_of_a_row))]))
 
-    def _load(self, set_up: SetUp, rank: int = 0) -> int:
-        return self.traces.prices.load(self.heaviest(set_up, rank).size)
-
     def _cannot_be_beaten(self, choice: Choice) -> bool:
         """Another placement could free memory for activations, but would move more."""
         plain = (
@@ -233,7 +238,7 @@ class Planner(Figures):
         plan, ranks, layout = fitted.plan, range(self.args.ranks), self.layout(set_up)
         passes = self.usual_passes(set_up)
         by_rank = [costs(plan, round(passes), rank=rank) for rank in ranks]
-        loads = [self._load(set_up, rank) for rank in ranks]
+        loads = [self.load(set_up, rank) for rank in ranks]
         most_loads = [_HEAVIER * load for load in loads]
         if not set_up.recomputes:
             kept_load, kept_bytes = math.inf, self.peak(set_up).activations
@@ -327,16 +332,12 @@ class _Traced(Forecast):
         self._planner, self._set_up = planner, set_up
         self._placement = Placement(set_up.stage, set_up.offload, set_up.shares)
 
-    def may_fit(self) -> bool:
-        """With no activations, which needs no trace."""
-        planner, ranks = self._planner, range(self._planner.args.ranks)
-        spares = planner.spares(
-            [planner.costs(self._set_up, rank, 1).held.resting for rank in ranks]
-        )
-        return (sum(spares) if planner.may_share else min(spares)) >= 0
-
     def placed(self) -> SetUp | None:
         """The set-up, with other shares if it needs them. None if it does not fit."""
+        planner, ranks = self._planner, range(self._planner.args.ranks)
+        spares = planner.spares([planner.least_peak(self._set_up, rank) for rank in ranks])
+        if (sum(spares) if planner.may_share else min(spares)) < 0:
+            return None
         found = shared_out(self, self._placement, self._budgets(), self._planner.may_share)
         return self._with(found) if found else None
 

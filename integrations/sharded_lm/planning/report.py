@@ -9,7 +9,7 @@ import mlx.core as mx
 from sharded_lm.planning import causes, pace
 from sharded_lm.planning.advice import flags_for, longest_row, rounds_more
 from sharded_lm.planning.alternatives import Way, ways
-from sharded_lm.planning.planner import Planner
+from sharded_lm.planning.planner import MARGIN, Planner
 from sharded_lm.planning.set_up import Choice
 from sharded_lm.planning.whole_run import wear_warning, whole_run
 from sharded_optim.integration import Speeds, machine_memory
@@ -90,15 +90,15 @@ def _notes(planner: Planner, args: SimpleNamespace, tokens: int) -> list[str]:
 
 
 def _stage(planner: Planner, stage: int) -> dict[str, Any]:
-    """On the rank with the least to spare."""
-    set_up = planner.given(stage)
-    spares = planner.spares(planner.peaks(set_up))
+    """On the rank whose state leaves it the least to spare."""
+    set_up, ranks = planner.given(stage), range(planner.args.ranks)
+    spares = planner.spares([planner.costs(set_up, rank).held.total for rank in ranks])
     rank = spares.index(min(spares))
     costs = planner.costs(set_up, rank)
     sizes = asdict(costs.held) | asdict(planner.peak(set_up, rank))
     sizes["peak"] = sizes.pop("total")
     return {f"{name}_bytes": size for name, size in sizes.items()} | {
-        "fits": spares[rank] >= 0,
+        "fits": MARGIN * sizes["peak"] <= planner.budgets[rank],
         "bytes_sent": costs.bytes_sent,
         "seconds": {link: costs.bytes_sent / rate for link, rate in pace.LINKS.items()},
     }

@@ -165,7 +165,7 @@ def _writes(advice: dict[str, Any], disk: dict[str, Any] | None) -> str:
 
 
 def _longest(result: dict[str, Any]) -> str:
-    text = f"Rows of up to {result['longest_row']:,} tokens fit, if taken one at a time"
+    text = f"Rows of {result['longest_row']:,} tokens fit, if taken one at a time"
     if (share := result["rows_that_fit"]) is None:
         return f"{text}."
     part = "all" if share == 1 else f"about {min(share, 0.99):.0%}"

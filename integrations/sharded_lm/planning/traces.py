@@ -19,6 +19,7 @@ from sharded_lm.compat.lower_blocks import count_skippable
 from sharded_lm.compat.recomputation import recomputing
 from sharded_lm.compat.reuse import varied
 from sharded_lm.head.batch import shapes_in
+from sharded_lm.head.chunks import sketched
 from sharded_lm.head.split import why_not_together
 from sharded_lm.inputs.options import optimizer_keywords
 from sharded_lm.objectives.choose import objective_of
@@ -80,6 +81,8 @@ class Traces:
         # What the traces have warned of, such as a block that cannot be tiled.
         self.remarks: dict[str, None] = {}
         self.may_fold = True
+        # Of all the graphs so far, which is a measure of the time that they took.
+        self.nodes = 0
         # For a test of the shortcut itself.
         self.skips_blocks = True
         self._estimates: dict[Hashable, Estimate] = {}
@@ -181,6 +184,7 @@ class Traces:
             held,
             _collector_paused(),
             trials_assumed(),
+            sketched() if step.for_memory else contextlib.nullcontext(),
             as_trained(keywords, sharded, sketch=step.for_memory),
             warnings.catch_warnings(record=True) as caught,
         ):
@@ -194,10 +198,12 @@ class Traces:
                 step.copies,
                 step.compiled or not sharded,
                 self.skips_blocks,
+                with_work=not step.for_memory,
             )
         self.remarks |= dict.fromkeys(
             str(w.message) for w in caught if w.category is RuntimeWarning
         )
+        self.nodes += traced.nodes
         return traced
 
     def _estimate(

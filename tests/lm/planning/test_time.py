@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from examples.benchmarks.fits import COMMON, QWEN3_4B
+from examples.benchmarks.popular import MODELS
 from sharded_lm import lora, plan
 from sharded_lm.planning import alternatives, whole_run
 from sharded_lm.planning.planner import _GRAPH_BYTES_A_BLOCK, MARGIN, Planner
@@ -32,7 +32,7 @@ def deep(tmp_path_factory):
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
-    (folder / "config.json").write_text(json.dumps(COMMON | QWEN3_4B))
+    (folder / "config.json").write_text(json.dumps(MODELS["Qwen3-4B"]))
     return folder
 
 
