@@ -14,6 +14,7 @@ from mlx.optimizers import Optimizer
 from .checkpoint import files
 from .checkpoint.replaced import Replacements
 from .checkpoint.tensorfile import write_lazy
+from .checkup.speeds import speeds_here
 from .compat.allocator import MemoryLimit
 from .compat.arrays import drop_buffer, random_key, random_words, set_random_key
 from .compat.attention import fused_attention_fails, unfused_attention
@@ -27,7 +28,6 @@ from .compat.transforms import tracing, with_vjp
 from .disk.locator import Locator, Place
 from .disk.reader import Reader
 from .disk.scratch import Scratch, locked
-from .disk.speed import measure_disk
 from .disk.system import pass_cache_by
 from .distributed.cluster import Cluster
 from .distributed.selftest import link_rate
@@ -131,7 +131,6 @@ __all__ = [
     "link_rate",
     "locked",
     "machine_memory",
-    "measure_disk",
     "measure_speeds",
     "moves_in_each_pass",
     "one_block",
@@ -150,6 +149,7 @@ __all__ = [
     "size_text",
     "sizes",
     "sparing_repeats",
+    "speeds_here",
     "surroundings",
     "tile_tokens_of",
     "tracing",

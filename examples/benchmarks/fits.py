@@ -44,8 +44,9 @@ def main() -> None:
             planner = Planner(args, [int(0.75 * size * 2**30) for size in macs], args.free)
             choice = planner.choose()
             stock, run = planner.peak(planner.given(0)), whole_run(planner, choice)
-        how = f"stage {choice.set_up.stage}, offload {choice.set_up.offload}, shares {choice.set_up.shares}"
-        how += f", folds of {choice.set_up.fold}, {choice.kept_units} units kept"
+        set_up = choice.set_up
+        how = f"stage {set_up.stage}, offload {set_up.offload}, shares {set_up.shares}"
+        how += f", folds of {set_up.fold}, {choice.kept_units} units kept"
         peaks = " and ".join(f"{peak / 1e9:.1f}" for peak in choice.peaks)
         cells = [job, macs, flags, f"{stock.total / 1e9:.1f}", how, peaks]
         cells += [duration(run.seconds), size_text(run.written)]

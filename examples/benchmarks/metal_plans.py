@@ -122,7 +122,7 @@ def train(flags):
 
 
 def run(job, models, folder):
-    """The choice, its budget, the real peak, that peak with MLX's cache, and an update's seconds."""
+    """The choice, its budget, the real peak, that with MLX's cache, and an update's seconds."""
     flags = job.flags(models, folder)
     args = plan.parse([*flags, "--ranks", str(job.ranks)])
     planner = Planner(args, 0, args.free)

@@ -48,7 +48,7 @@ def write_rows(folder):
 def sparing_all(monkeypatch):
     """Plans in this process, and spares whatever can be, whether or not that would be faster."""
 
-    def choose(question, _):
+    def choose(_, question, __):
         args = plan.parse(choose.argv)
         planner = Planner(args, question[1])
         lower = planner.traces.skippable_blocks
@@ -56,6 +56,7 @@ def sparing_all(monkeypatch):
         return choice | {"lower_blocks": lower, "kept_load": 1.5 * choice["loads"][0]}
 
     monkeypatch.setattr(auto, "_ask_child", choose)
+    monkeypatch.setattr(auto, "_start_child", object)
     monkeypatch.setattr(auto, "_measure", lambda *_: ([], 0))
     monkeypatch.setitem(sizes._PRICE_OF_A_PASS, mx.default_device().type, 10**6)
     monkeypatch.setattr(plot, "draw", lambda *_: None)

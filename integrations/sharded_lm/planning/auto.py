@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
+from subprocess import PIPE
 from types import SimpleNamespace
 from typing import Any
 
@@ -83,14 +84,17 @@ def settle(
         # Unequal shards travel by send and receive.
         free = [name for name in free if name != "shares"]
     say("plan", "timing the machine and planning the run…")
+    # Its imports take seconds, which pass while the machine is timed.
+    child = _start_child() if cluster.rank == 0 else None
     speeds, rate = _measure(args, free, cluster)
     if all(m.on_cpu and m.identity == machines[0].identity for m in machines):
         speeds = speeds[:1]  # They were timed side by side, on the same cores.
     answer = None
     with cluster.together(_PLANNING):
-        if cluster.rank == 0:
+        if child:
             patience = min(*(machine.timeout for machine in machines), _LONGEST_WAIT) / 2
             answer = _ask_child(
+                child,
                 [vars(args) | {"ranks": cluster.size}, budgets, unused, free, rate, speeds],
                 None if asked else patience,
             )
@@ -190,19 +194,25 @@ def _explained(choice: Choice, args: SimpleNamespace, budgets: list[int]) -> lis
     return [*lines, f"an update will take about {duration(choice.seconds)}, most of it for {bound}"]
 
 
-def _ask_child(question: list[Any], seconds: float | None) -> Any:
+def _start_child() -> "subprocess.Popen[str]":
+    """It waits for its question, and ends without one once this process lets go of it."""
     # Without -P the child would import the user's own files, such as a tokenize.py, from here.
     command = [sys.executable, "-P", "-m", __name__]
-    try:
-        child = subprocess.run(
-            command, input=json.dumps(question), capture_output=True, text=True, timeout=seconds
-        )
-    except subprocess.TimeoutExpired:
-        return {"error": f"planning took over {seconds:g} s"}
+    return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True)
+
+
+def _ask_child(child: "subprocess.Popen[str]", question: list[Any], seconds: float | None) -> Any:
+    with child:
+        try:
+            output, errors = child.communicate(json.dumps(question), seconds)
+        except subprocess.TimeoutExpired:
+            return {"error": f"planning took over {seconds:g} s"}
+        finally:
+            child.kill()
     if child.returncode:
-        cause = (child.stderr.strip() or f"exit status {child.returncode}").splitlines()[-1]
+        cause = (errors.strip() or f"exit status {child.returncode}").splitlines()[-1]
         return {"error": f"cannot plan this run ({cause}); name a stage and unset memory_budget"}
-    return json.loads(child.stdout.splitlines()[-1])
+    return json.loads(output.splitlines()[-1])
 
 
 def _fastest_in_unused_memory(

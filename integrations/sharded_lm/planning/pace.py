@@ -3,21 +3,15 @@
 import contextlib
 import functools
 import json
-import os
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
-from dataclasses import asdict, replace
 from types import SimpleNamespace
 from typing import Any
-
-import mlx.core as mx
 
 from sharded_lm.compat.hub import NetworkError, folder_of
 from sharded_lm.inputs import values
 from sharded_lm.inputs.values import expected, word
-from sharded_optim.integration import Speeds, measure_disk, measure_speeds, sizes
+from sharded_optim.integration import Speeds, sizes, speeds_here
 
 # Bytes a second, at the link's nominal rate. Thunderbolt's is that of versions 3 and 4.
 LINKS = {"1 Gbit Ethernet": 1e9 / 8, "10 Gbit Ethernet": 10e9 / 8, "Thunderbolt": 40e9 / 8}
@@ -30,10 +24,6 @@ _PAYLOAD = 0.94
 GIGABIT = 1e9 / 8 * _PAYLOAD
 _BITS = {"k": 1e3, "m": 1e6, "g": 1e9}
 _UNLIKE = 1.15
-_BLOCKS_OF_DISK = 8
-_LONGEST_SECONDS = 60
-# A GPU would otherwise queue and cache over a gigabyte of our kernels' results.
-_MOST_BYTES = 2**30
 
 
 def shares_by_speed(speeds: Sequence[float]) -> list[float]:
@@ -84,40 +74,5 @@ def is_float16(args: SimpleNamespace) -> bool:
 def measured(
     offload_dir: str | None, with_disk: bool, budget: int | None = None, float16: bool = False
 ) -> Speeds | None:
-    """In a child process, so that it adds nothing to this one's peak. None if that fails."""
-    # Without -P the child would import the user's own files, such as a tokenize.py, from here.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        json.dumps([offload_dir, with_disk, budget, float16]),
-    ]
-    # The limit on memory does not hold within one command buffer.
-    short = {"MLX_MAX_MB_PER_BUFFER": "4"} if budget and budget < _MOST_BYTES else {}
-    try:
-        output = subprocess.check_output(
-            command,
-            env=os.environ | short,
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=_LONGEST_SECONDS,
-        )
-    except subprocess.SubprocessError:
-        return None
-    return Speeds(**json.loads(output.splitlines()[-1]))
-
-
-def _measure(offload_dir: str | None, with_disk: bool, budget: int | None, float16: bool) -> Speeds:
-    room = min(_MOST_BYTES, budget // 4) if budget else _MOST_BYTES
-    mx.set_memory_limit(room)
-    speeds = measure_speeds(mx.float16 if float16 else mx.bfloat16, room)
-    if with_disk:
-        with contextlib.suppress(OSError):  # A run that needs this folder says what is wrong.
-            disk = measure_disk(offload_dir, blocks=_BLOCKS_OF_DISK)
-            speeds = replace(speeds, read=disk.read, write=disk.write)
-    return speeds
-
-
-if __name__ == "__main__":
-    print(json.dumps(asdict(_measure(*json.loads(sys.argv[1])))))
+    """None if that fails."""
+    return speeds_here(offload_dir, with_disk, budget, float16)

@@ -13,8 +13,8 @@ from mlx_lm.tuner.datasets import load_dataset
 from sharded_lm.inputs import data, jsonl
 from sharded_lm.inputs.options import InputError, parse
 from sharded_lm.rows import trial
+from sharded_lm.rows.order import Order
 from sharded_lm.rows.split import load_splits
-from sharded_lm.training.order import Order
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -93,6 +93,8 @@ def test_defaults_are_mlx_lms_and_ours():
         "epochs": None,
         "keep_best": False,
         "train_on": "all",
+        "objective": "sft",
+        "dpo_beta": 0.1,
     }
 
 
@@ -125,12 +127,13 @@ def test_our_flags():
         "--reduce-dtype=FP32 --max-grad-norm 1 --memory-budget 1.5GiB --timeout 30 --units a.* b"
         " --lean-state --trainable c,d --offload All --offload-dir d --shares 16GB,64GB"
         " --row-shares 1:3 --epochs 1.5 --keep-best --tile-tokens 2048 --train-on replies"
+        " --objective DPO --dpo-beta 0.5"
     )
     args = parse(flags.split())
     assert [getattr(args, key) for key in DEFAULTS] == [
         *("auto", True, 0, "model", "bfloat16", "float32", 1.0, 3 * 2**29, 30.0),
         *(["a.*", "b"], True, "all", "d", [16e9, 64e9], 2048, ["c", "d"], [1, 3], 1.5, True),
-        "replies",
+        *("replies", "dpo", 0.5),
     ]
 
 

@@ -64,7 +64,7 @@ def test_spare_memory_is_what_no_other_program_uses(tmp_path, monkeypatch):
 
     roomy = choose(10**10)
     crowded, full = choose(roomy.peak_bytes), choose(1)
-    assert (roomy.offload, crowded.offload, full.offload) == ("none", "frozen", "frozen")
+    assert [own.set_up.offload for own in (roomy, crowded, full)] == ["none", "frozen", "frozen"]
     # With nothing free it still runs, in the least memory that it can.
     assert full.kept_units == 0 < crowded.kept_units
     assert full.peak_bytes < crowded.peak_bytes < roomy.peak_bytes

@@ -84,7 +84,7 @@ def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
     assert "2 x 33 tokens" in text
     for label in ("masters", "optimizer state", "gathered units", "activations", "Thunderbolt"):
         assert label in text
-    assert "--zero-stage 2 --batch-size 4" in text
+    assert re.search(r"\n  --zero-stage [12] --batch-size 4 --memory-budget [\d.]+GB\n", text)
 
 
 @pytest.mark.parametrize("config", [{}, {"quantization": {"group_size": 32, "bits": 4}}])
@@ -143,7 +143,7 @@ def test_logits_and_attention_are_rows_of_their_own(tmp_path):
     args = options(tmp_path, "--ranks 1 --batch-size 1 --num-layers -1 --max-seq-length 1025")
     stock, ours = (peak(args, stage) for stage in (0, 3))
     assert stock.logits >= 2 * 4 * 1024 * 5000 > 4 * ours.logits > 0
-    assert ours.attention >= 3 * 2 * 4 * 1024**2
+    assert stock.attention >= 3 * 2 * 4 * 1024**2 > 2 * ours.attention > 0
 
 
 def test_a_recurrent_layer_is_traced_folded_to_the_same_peak(tmp_path):

@@ -12,9 +12,9 @@ from sharded_lm.compat.datasets import digest_of
 from sharded_lm.inputs import checks, data, options
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.rows import trial
+from sharded_lm.rows.order import Order
 from sharded_lm.rows.split import load_splits
 from sharded_lm.rows.summary import summary
-from sharded_lm.training.order import Order
 from sharded_optim.testing import run_ranks
 from tests.support.tiny_model import CONFIG, write_model
 

@@ -8,7 +8,7 @@ import pytest
 
 import sharded_lm
 from sharded_lm.training.reports import Reports
-from sharded_optim.gather.tiles.blueprint import Blueprint
+from sharded_optim.gather.functional.blueprint import Blueprint
 from tests.support import models
 from tests.support.parity import trainer_run
 
@@ -56,10 +56,10 @@ def test_no_weight_waits_for_the_collector(kind, keywords, monkeypatch, tmp_path
 
 
 def test_the_check_notices_a_cycle(monkeypatch, tmp_path):
-    def in_a_cycle(blueprint, arrays, dress=None, build=Blueprint.build):
-        cycle = [arrays]
+    def in_a_cycle(blueprint, *given, build=Blueprint.build):
+        cycle = [given]
         cycle.append(cycle)
-        return build(blueprint, arrays, dress)
+        return build(blueprint, *given)
 
     monkeypatch.setattr(Blueprint, "build", in_a_cycle)
     keywords = {"offload": "frozen", "tile_tokens": 64}
