@@ -8,8 +8,11 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.tuner.lora import LoRALinear
 
 from sharded_lm import lora, plan
+from sharded_lm.compat.known import NOT_CAUSAL
+from sharded_lm.inputs.errors import InputError
 from sharded_lm.planning import auto
 from sharded_lm.planning.planner import Planner
 from sharded_lm.rows import sizes
@@ -26,7 +29,8 @@ from tests.zoo.folders import write_zoo_model
 from tests.zoo.test_architectures import EAGER_ONLY, TRAINABLE
 
 USUAL = {"llama", "qwen3_5", "gpt_oss"}
-NAMES = [name for name in TRAINABLE if name not in EAGER_ONLY]
+# transformers refuses gear's config, so mlx-lm cannot load its tokenizer.
+NAMES = [name for name in TRAINABLE if name not in {*EAGER_ONLY, *NOT_CAUSAL, "gear"}]
 
 
 def write_rows(folder):
@@ -64,6 +68,18 @@ def sparing_all(monkeypatch):
     return choose
 
 
+@pytest.fixture(autouse=True)
+def begun_adapters(monkeypatch):
+    """From zeros, `lora_a` would move by little more than its own rounding."""
+    init = LoRALinear.__init__
+
+    def begun(adapter, *args, **keywords):
+        init(adapter, *args, **keywords)
+        adapter.lora_b = 0.01 * mx.random.normal(adapter.lora_b.shape)
+
+    monkeypatch.setattr(LoRALinear, "__init__", begun)
+
+
 def assert_equals_the_textbook(name, folder, planner, more=""):
     blocks = len(write_zoo_model(folder, name, template=TEMPLATE).layers)
     kind = "full" if name in NO_LORA else "lora"
@@ -87,6 +103,18 @@ def test_architecture_equals_the_textbook(name, tmp_path, sparing_all, capsys, r
         assert "repeated another row's start" in said and "outputs were reused" in said
     if "repeated another row's start" not in said:
         record_property("compatibility", ["Padding and prefixes", name, "computed in full"])
+
+
+@pytest.mark.parametrize("name", sorted(NOT_CAUSAL))
+def test_an_architecture_that_sees_later_tokens_is_refused(name, tmp_path):
+    model = write_zoo_model(tmp_path, name, template=TEMPLATE)
+    one, other = (model(mx.array([[5, 6, last]]))[0, 0, :9] for last in (7, 8))
+    assert not mx.allclose(one, other)
+    write_rows(tmp_path)
+    with pytest.raises(InputError, match="lets each token see later ones"):
+        lora.run(
+            f"--model {tmp_path} --data {tmp_path} --adapter-path {tmp_path} --train --zero-stage 2".split()
+        )
 
 
 @pytest.mark.parametrize("tile", [200, 32])

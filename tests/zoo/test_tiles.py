@@ -12,6 +12,7 @@ import pytest
 from mlx_lm.tuner import trainer
 
 import sharded_lm
+from sharded_lm.compat.known import NOT_CAUSAL
 from sharded_lm.training import plot
 from sharded_optim.integration import wrap_as_planned
 from sharded_optim.testing import run_ranks
@@ -61,7 +62,9 @@ def no_plot(monkeypatch):
     monkeypatch.setattr(plot, "draw", lambda *_: None)
 
 
-@pytest.mark.parametrize("name", [n if n in KINDS else slow(n) for n in TRAINABLE])
+@pytest.mark.parametrize(
+    "name", [n if n in KINDS else slow(n) for n in TRAINABLE if n not in NOT_CAUSAL]
+)
 def test_architecture_in_tiles_equals_the_textbook(name, tmp_path, capsys, record_property):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -28,7 +28,8 @@ def bases_of(model: Module) -> list[Module]:
 def needs_merging(model: Module) -> bool:
     """mlx-lm loads a file of adapters, or one of the model's own weights, but not a mixture."""
     names = dict(tree_flatten(Module.trainable_parameters(model)))
-    others = any(name.rpartition(".")[2] not in _ADAPTER_KEYS for name in names)
+    # A layer with several outputs has a list of adapters, whose names end in a number.
+    others = any(_ADAPTER_KEYS.isdisjoint(name.split(".")[-2:]) for name in names)
     return others and bool(adapters_of(model))
 
 
@@ -62,7 +63,8 @@ def merged(model: Module) -> dict[str, Callable[[Any], dict[str, mx.array]]]:
     def weights(adapter: Any) -> dict[str, mx.array]:
         base = adapter[base_key(adapter)]
         before, after = before_and_after(adapter)
-        return dict(base.parameters()) | {"weight": rounded(after, before, base.weight.dtype)}
+        arrays = {key: array for key, array in base.items() if isinstance(array, mx.array)}
+        return arrays | {"weight": rounded(after, before, base.weight.dtype)}
 
     return dict.fromkeys(adapters_of(model), weights)
 

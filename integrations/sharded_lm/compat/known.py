@@ -121,11 +121,13 @@ _MODELS = {
     "telechat3": "Telechat3MLP",
     "youtu_llm": "YoutuLLMMLP",
 }
+# Its sparse attention adds a mask of booleans to the scores, so a token sees later ones.
+NOT_CAUSAL = {"phi3small"}
 _ADAPTERS = {"dora": "DoRALinear", "lora": "LoRALinear LoRASwitchLinear"}
 
 MLX_LM = Known(
     token_classes=class_names("mlx_lm.models", _MODELS) | class_names("mlx_lm.tuner", _ADAPTERS),
-    row_files=frozenset(f"mlx_lm.models.{file}" for file in _MODELS),
+    row_files=frozenset(f"mlx_lm.models.{file}" for file in _MODELS.keys() - NOT_CAUSAL),
     # `recurrence` puts a function of ours in the place of one of mlx-lm's.
     packages=frozenset({"mlx_lm", "sharded_lm"}),
 )

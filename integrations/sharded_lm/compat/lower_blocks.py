@@ -31,11 +31,14 @@ def count_skippable(model: Any) -> int:
     calls: list[int] = []
     outputs: dict[type, Any] = {}
 
-    def marked(call: Callable[..., Any], block: Module, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def marked(call: Callable[..., Any], block: Module, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            raise _Reached
+        x = args[0]
         # A list or a cache could carry something from one block to another.
-        is_plain = all(isinstance(a, mx.array | str | None) for a in (x, *args, *kwargs.values()))
+        is_plain = all(isinstance(a, mx.array | str | None) for a in (*args, *kwargs.values()))
         if type(block) not in outputs:
-            outputs[type(block)] = call(x, *args, **kwargs)
+            outputs[type(block)] = call(*args, **kwargs)
         out = outputs[type(block)]
         if not (is_plain and isinstance(out, mx.array) and out.shape == x.shape and x.ndim == 3):
             raise _Reached

@@ -19,6 +19,7 @@ from mlx_lm.utils import load, load_model
 from sharded_lm.compat.adapters import needs_merging
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_lm.compat.hub import NetworkError, folder_of
+from sharded_lm.compat.known import NOT_CAUSAL
 from sharded_lm.compat.recurrence import recurrence_that_fits
 from sharded_lm.compat.trainer import set_up
 from sharded_lm.compat.vocabulary import vocabulary_size
@@ -136,6 +137,11 @@ class Job:
                 config=vars(args),  # type: ignore[arg-type]
             )
         self.model, tokenizer = self._load()
+        if args.zero_stage and (kind := getattr(self.model, "model_type", None)) in NOT_CAUSAL:
+            raise InputError(
+                f"mlx-lm's {kind} lets each token see later ones, so it would learn to read its "
+                "answers; choose another model, or zero_stage: 0 for mlx-lm's own result"
+            )
         self.splits = load_splits(args, self.records, tokenizer, vocabulary_size(self.model))
         train, valid, _ = self.splits
         if self.records and args.train and not valid:

@@ -22,7 +22,7 @@ def planned_budgets(monkeypatch):
     """Two ranks with one host name and the given addresses: what the planner is told they have."""
     questions = []
 
-    def ask(question, seconds):
+    def ask(child, question, seconds):
         questions.append(question)
         return {"error": "not planned"}
 
@@ -40,6 +40,7 @@ def planned_budgets(monkeypatch):
         return questions[-1][1]
 
     monkeypatch.setattr(auto, "_ask_child", ask)
+    monkeypatch.setattr(auto, "_start_child", object)
     monkeypatch.setattr(machine, "machine_memory", lambda: 16 * 10**9)
     return budgets
 
