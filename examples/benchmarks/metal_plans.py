@@ -4,8 +4,7 @@
 
 Each seeded job gets a budget near what it needs, and the automatic choice. The stand-in allocates
 for large kernels and skips their arithmetic, so the weights that come out mean nothing. Exits
-non-zero if a peak is off by over 10% or a time by over 20%, or if a rank's arrays and cache pass
-its budget. Times are judged only on one rank, since two would share this machine's cores.
+non-zero if a plan is off by more than 10%, or if a rank's arrays and cache pass its budget.
 """
 
 import json
@@ -23,13 +22,12 @@ from sharded_lm import lora, plan
 from sharded_lm.planning import auto
 from sharded_lm.planning.planner import MARGIN, Planner
 from sharded_lm.planning.set_up import Choice
-from sharded_lm.training.reports import Reports
 from tests.support import cluster
 from tests.support.skipping import SKIPPING, skip_checks
 from tests.support.tiny_model import write_model
 
-TOLERANCE, TOLERANCE_OF_TIME = 0.1, 0.2
-TFLOPS, UPDATES = 2, 3
+TOLERANCE = 0.1
+UPDATES = 2
 WIDTH = 1024
 SHAPE = {"hidden_size": WIDTH, "intermediate_size": 2816, "num_hidden_layers": 8}
 SHAPE |= {"num_key_value_heads": 4, "vocab_size": 32000, "torch_dtype": "bfloat16"}
@@ -109,20 +107,14 @@ class Job:
 def train(flags):
     """On a rank: the run's choice, and the peak of the whole command, with loading and saving."""
     skip_checks()
-    settled, settle, seconds, stepped = [], auto.settle, [], Reports.stepped
+    settled, settle = [], auto.settle
     auto.settle = lambda *arguments: settled.append(settle(*arguments)) or settled[0]
-
-    def timed(reports, taken, figures):
-        seconds.append(figures.seconds)
-        stepped(reports, taken, figures)
-
-    Reports.stepped = timed
     lora.run(flags)
-    return asdict(settled[0].choice), mx.get_peak_memory(), sum(seconds) / UPDATES
+    return asdict(settled[0].choice), mx.get_peak_memory()
 
 
 def run(job, models, folder):
-    """The choice, its budget, the real peak, that with MLX's cache, and an update's seconds."""
+    """The choice, its budget, the real peak, and that peak with MLX's cache."""
     flags = job.flags(models, folder)
     args = plan.parse([*flags, "--ranks", str(job.ranks)])
     planner = Planner(args, 0, args.free)
@@ -132,26 +124,24 @@ def run(job, models, folder):
     flags += ["--memory-budget", str(budget)]
     log = folder / "standin.jsonl"
     env = SKIPPING | {"MLX_STANDIN_LOG": str(log), "MLX_STANDIN_DELAY": "0"}
-    env["MLX_STANDIN_TFLOPS"] = str(TFLOPS)
-    choices, peaks, seconds = zip(
-        *cluster.launch(job.ranks, train, folder, flags, env=env, deadline=550)
-    )
+    env["MLX_STANDIN_TFLOPS"] = "4.5"
+    choices, peaks = zip(*cluster.launch(job.ranks, train, folder, flags, env=env, deadline=550))
     # The processes that measure and plan have lines too.
     with_cache = max(json.loads(line)["footprint"] for line in log.read_text().splitlines())
-    return Choice.from_json(choices[0]), budget, max(peaks), with_cache, max(seconds)
+    return Choice.from_json(choices[0]), budget, max(peaks), with_cache
 
 
 def main(seeds):
     columns = ["Model", "Tuning", "Head size", "Ranks", "Tokens", "Options", "Choice", "Planned MB"]
-    columns += ["Measured MB", "Error", "With the cache", "Budget", "Seconds", "Error"]
+    columns += ["Measured MB", "Error", "With the cache", "Budget"]
     print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
     failed = False
     with tempfile.TemporaryDirectory() as models:
         for job in map(Job.drawn, seeds):
             with tempfile.TemporaryDirectory() as folder:
-                choice, budget, peak, with_cache, seconds = run(job, Path(models), Path(folder))
+                choice, budget, peak, with_cache = run(job, Path(models), Path(folder))
             error = choice.peak_bytes / peak - 1
-            set_up, late = choice.set_up, choice.seconds / seconds - 1
+            set_up = choice.set_up
             chosen = f"stage {set_up.stage}, offload {set_up.offload}, {choice.kept_units} kept"
             chosen += f", tiles of {set_up.tile_tokens}" if set_up.tile_tokens else ""
             chosen += ", recomputing" * set_up.recomputes
@@ -164,15 +154,9 @@ def main(seeds):
             ]
             cells += [job.more and f"`{job.more}`", chosen]
             cells += [f"{choice.peak_bytes / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{error:+.1%}"]
-            cells += [
-                f"{with_cache / 1e6:.0f}",
-                f"{budget / 1e6:.0f}",
-                f"{seconds:.2f}",
-                f"{late:+.0%}",
-            ]
+            cells += [f"{with_cache / 1e6:.0f}", f"{budget / 1e6:.0f}"]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
             failed |= abs(error) > TOLERANCE or with_cache > budget
-            failed |= job.ranks == 1 and abs(late) > TOLERANCE_OF_TIME
     return failed
 
 

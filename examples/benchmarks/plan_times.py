@@ -17,6 +17,7 @@ from itertools import groupby
 from pathlib import Path
 
 from examples.benchmarks.at_mac_speed import MODEL, Speeds, bench
+from examples.benchmarks.metal_plans import KINDS
 from sharded_lm import plan
 from sharded_lm.planning import pace
 from sharded_lm.planning.planner import MARGIN, Planner
@@ -52,6 +53,8 @@ class Job:
     speeds: Speeds | None = None
     rows: int = 1
     accumulation: int = 1
+    # Whether an update's rows have unlike lengths, up to `tokens`.
+    mixed: bool = False
 
     @property
     def ranks(self):
@@ -63,7 +66,8 @@ class Job:
             f"--num-layers -1 --batch-size {batch} --max-seq-length {self.tokens + 1} "
             f"--grad-accumulation-steps {self.accumulation} --iters {3 * self.accumulation}"
         )
-        inputs = runs.inputs([self.tokens] * batch, **self.config)
+        lengths = [self.tokens // (1 + row * self.mixed) for row in range(batch)]
+        inputs = runs.inputs(lengths, **self.config)
         return [*inputs, *sizes.split(), *self.flags.split()]
 
     def planner(self, args, budget, free=()):
@@ -116,6 +120,18 @@ ON_METAL = [
         accumulation=4,
     ),
     Job("long rows", MEDIUM, 8192, "--zero-stage 3 --offload frozen --tile-tokens 2048", SLOW_DISK),
+    *(
+        Job(
+            f"mixed rows, {kind}",
+            MEDIUM | {"head_dim": 128} | config,
+            4096,
+            "--zero-stage 2",
+            Speeds(2),
+            4,
+            mixed=True,
+        )
+        for kind, config in KINDS.items()
+    ),
 ]
 
 

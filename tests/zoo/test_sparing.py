@@ -111,10 +111,9 @@ def test_an_architecture_that_sees_later_tokens_is_refused(name, tmp_path):
     one, other = (model(mx.array([[5, 6, last]]))[0, 0, :9] for last in (7, 8))
     assert not mx.allclose(one, other)
     write_rows(tmp_path)
+    flags = f"--model {tmp_path} --data {tmp_path} --adapter-path {tmp_path} --train --zero-stage 2"
     with pytest.raises(InputError, match="lets each token see later ones"):
-        lora.run(
-            f"--model {tmp_path} --data {tmp_path} --adapter-path {tmp_path} --train --zero-stage 2".split()
-        )
+        lora.run(flags.split())
 
 
 @pytest.mark.parametrize("tile", [200, 32])

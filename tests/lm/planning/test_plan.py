@@ -320,6 +320,6 @@ def test_a_base_that_is_kept_costs_its_size_once(tmp_path, monkeypatch):
 @needs_standin
 def test_on_metals_queue_a_run_matches_its_plan_and_holds_its_cache_in_its_budget(tmp_path):
     job = metal_plans.Job("QLoRA", 64, ranks=1, rows=1, tokens=2048, more="", room=3)
-    choice, budget, real, with_cache, _ = metal_plans.run(job, tmp_path, tmp_path)
+    choice, budget, real, with_cache = metal_plans.run(job, tmp_path, tmp_path)
     assert choice.peak_bytes == pytest.approx(real, rel=metal_plans.TOLERANCE)
     assert real < with_cache <= budget
