@@ -13,6 +13,7 @@ import mlx.optimizers as optim
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm import load
 from mlx_lm.tuner import trainer
 
 import sharded_lm
@@ -31,6 +32,8 @@ from tests.support.parity import (
     whole_weights,
     wrap,
 )
+from tests.test_recipes import RECIPES
+from tests.zoo.folders import write_zoo_model
 
 LORA, VLM = "5.10.2", "0.8.6"
 # With all that their trainers import and mlx-lm does not bring.
@@ -190,6 +193,48 @@ def test_what_cannot_be_served_is_refused_on_every_rank(
         assert "stage=1" in results[name]
     result = "refused at the start if trainable weights are sharded; use stage 1"
     record_property("compatibility", ["Trainers", f"mlx-lm-lora {LORA}, {title}", result])
+
+
+def grpo_on_a_real_rank():
+    from mlx_lm_lora.trainer.grpo_trainer import GRPOTrainingArgs, train_grpo
+
+    write_zoo_model(Path("base"), "llama")
+    prompts = [([3 + n, 9, 20 + n], [], "", "") for n in range(4)]
+
+    def odd_words(completions, **_):
+        return [sum(int(word[1:]) % 2 for word in text.split()) for text in completions]
+
+    def run(name):
+        def base():
+            return load("base", lazy=True)
+
+        mx.random.seed(0)
+        model, tokenizer = base()
+        # With so many stop tokens, the answers have unlike lengths.
+        tokenizer.eos_token_ids.update(range(10))
+        start = models.weights_of(models.tuned(model, "lora"))
+        args = {"batch_size": 2, "iters": 3, "group_size": 3, "max_completion_length": 8}
+        args = GRPOTrainingArgs(adapter_file=f"{name}.safetensors", **args)
+        np.random.seed(0)
+        mx.random.seed(mx.distributed.init().rank())
+        if name == "plain":
+            given = model, base()[0], tokenizer, optim.SGD(0.1), prompts
+            train_grpo(*given, reward_funcs=[odd_words], args=args)
+        else:
+            names = {"model": model, "load_teacher": lambda: base()[0], "optim": optim}
+            exec(RECIPES["GRPO"], names := names | {"ShardedOptimizer": ShardedOptimizer})
+            names["grpo"](tokenizer, prompts, [odd_words], args)
+        return {key: np.array(value) for key, value in mx.load(args.adapter_file).items()}, start
+
+    assert_same_weights(run("recipe")[0], *run("plain"))
+
+
+@pytest.mark.slow
+def test_the_recipe_for_grpo_saves_the_plain_optimizers_adapters(tmp_path, record_property):
+    env = {"PYTHONPATH": installed(*OTHERS)}
+    cluster.launch(2, grpo_on_a_real_rank, tmp_path, env=env, deadline=500)
+    result = "works with adapters, by [the recipe](recipes.md#grpo)"
+    record_property("compatibility", ["Trainers", f"mlx-lm-lora {LORA}, GRPO", result])
 
 
 def unknown_trainer(model, optimizer, args):
