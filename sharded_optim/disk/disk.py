@@ -53,6 +53,10 @@ class Disk(Storage):
     def backing(self, bucket: Bucket) -> Backing:
         return self.spill if bucket.state_on_disk else super().backing(bucket)
 
+    def can_take(self, bucket: Bucket) -> bool:
+        has_room = bucket.offloaded and self.frozen.to_copy(bucket.params) <= self._scratch.free()
+        return all(self._cluster.share("releasing kept units", has_room))
+
     def open(self, sync: StepSync) -> None:
         self._cluster.hooks.add(self)
         self._compile_off = CompileOff()

@@ -72,9 +72,11 @@ class Scratch:
     def new_file(self, suffix: str) -> Path:
         return self.path / f"{next(self._numbers)}{suffix}"
 
+    def free(self) -> int:
+        return shutil.disk_usage(self.path).free
+
     def require(self, nbytes: int) -> None:
-        free = shutil.disk_usage(self.path).free
-        if nbytes > free:
+        if nbytes > (free := self.free()):
             raise OSError(
                 f"Rank {self._rank} needs {size_text(nbytes)} in {self._parent} for offloading, "
                 f"and {size_text(free)} is free. Free some space, or choose another offload_dir."

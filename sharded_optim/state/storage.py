@@ -33,6 +33,10 @@ class Storage(MeetingHook):
     def backing(self, bucket: Bucket) -> Backing:
         return Backing()
 
+    def can_take(self, bucket: Bucket) -> bool:
+        """All ranks: whether each has room for weights that were only in memory so far."""
+        return False
+
     def open(self, sync: StepSync) -> None: ...
 
     def serve(self, sync: StepSync) -> None:

@@ -64,7 +64,7 @@ class Store(Shards):
 
     def stop_keeping(self, bucket: Bucket) -> bool:
         """Between updates: fetch it for each use from now on, if there is a place to fetch from."""
-        if not bucket.kept or (bucket.kept_as_is and not bucket.offloaded):
+        if not bucket.kept or (bucket.kept_as_is and not self.storage.can_take(bucket)):
             return False
         kept, placeholders = self.sources[bucket], bucket.weights()
         needs_a_place = bucket.kept_as_is

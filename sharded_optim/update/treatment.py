@@ -235,10 +235,18 @@ def _uses_a_size(gradients: Arrays) -> bool:
     if not can_read_graphs():
         return False
     sizes = {gradient.size for gradient in gradients}
-    sizes.add(sum(gradient.size for gradient in gradients))
-    telling = [math.sqrt(size) for size in sizes if math.isqrt(size) ** 2 != size]
-    telling += [size for size in sizes if size % 2 and size >= _LEAST_TELLING_SIZE]
-    telling += [1 / number for number in telling]
+    total = sum(gradient.size for gradient in gradients)
     # Backward hands out each gradient behind a `Depends`.
-    numbers = filter(None, map(value_of, numbers_behind(gradients, before="Depends")))
-    return any(math.isclose(found, one, rel_tol=1e-6) for found in numbers for one in telling)
+    numbers = set(filter(None, map(value_of, numbers_behind(gradients, before="Depends"))))
+
+    def is_used(number: float) -> bool:
+        forms = number, 1 / number
+        return any(math.isclose(found, form, rel_tol=1e-6) for found in numbers for form in forms)
+
+    if any(is_used(math.sqrt(n)) for n in {*sizes, total} if math.isqrt(n) ** 2 != n):
+        return True
+    # One whole number may be a count of the loop's own, such as of tokens.
+    used = {size for size in sizes if size > 1 and is_used(size)}
+    suspects = used if len(used) >= min(2, len(sizes)) else set()
+    suspects |= {total} if is_used(total) else set()
+    return any(size % 2 and size >= _LEAST_TELLING_SIZE for size in suspects)

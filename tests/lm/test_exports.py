@@ -181,6 +181,36 @@ def test_a_quantized_base_leaves_as_the_model_that_was_tuned(name, tmp_path):
     assert error(got, ours(model), before) < 1e-3
 
 
+def test_longrope_leaves_with_the_factors_that_it_was_tuned_with(tmp_path, monkeypatch):
+    factors = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    longer = {"rope_scaling": factors, "max_position_embeddings": 256}
+    monkeypatch.setitem(CONFIGS, "phi3", CONFIGS["phi3"] | longer)
+    model = utils.load_model(publish("phi3", tmp_path / "base"))[0]
+    before = ours(model)
+    tune(model, tmp_path / "run")
+    got = theirs(in_transformers(export(tmp_path, "transformers")))
+    assert error(got, ours(model), before) < 1e-3
+    with pytest.raises(SystemExit):
+        export(tmp_path, "peft")
+
+
+def test_a_scaling_that_mlx_lm_passes_over_is_refused(tmp_path, monkeypatch, capsys):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    monkeypatch.setitem(CONFIGS, "qwen3_moe", CONFIGS["qwen3_moe"] | {"rope_scaling": yarn})
+    tune(utils.load_model(publish("qwen3_moe", tmp_path / "base"))[0], tmp_path / "run")
+    with pytest.raises(SystemExit):
+        export(tmp_path, "transformers")
+    assert "passes over the yarn scaling" in capsys.readouterr().err
+
+
+def test_adapters_do_not_replace_a_whole_model_unasked(tmp_path):
+    tune(utils.load_model(publish("llama", tmp_path / "base"))[0], tmp_path / "run")
+    export(tmp_path, "transformers").rename(tmp_path / "peft")
+    with pytest.raises(SystemExit):
+        export(tmp_path, "peft")
+    assert (tmp_path / "peft" / "config.json").exists()
+
+
 def bits_for(path, _):
     return {"group_size": 32, "bits": 8 if path.endswith(".gate") else 4}
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm import utils
 
 from sharded_lm.compat.hugging_face import STACK, Architecture, is_tied
@@ -27,6 +28,19 @@ def checked_architecture(job: Job, model: Any, flag: str) -> Architecture:
     rope = config.get("rope_parameters") or {}
     rope = rope.get("full_attention", rope)
     is_scaled = rope.get("rope_type", "default") != "default"
+    scaling = config.get("rope_scaling") or rope
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    ropes = [module.rope for module in model.modules() if "rope" in module]
+    if kind != "default" and all(type(one) is nn.RoPE and one.scale == 1 for one in ropes):
+        raise InputError(
+            f"{flag}: mlx-lm passes over the {kind} scaling of {job.model}, so it has tuned another "
+            f"model than transformers would run; take that out of its config.json, or {_USE_MLX}"
+        )
+    if job.format == "peft" and scaling.get("short_factor") != scaling.get("long_factor"):
+        raise InputError(
+            f"{flag}: mlx-lm has tuned {job.model} with its long_factor at every length, and "
+            "transformers would put the adapters on its short_factor; use --format transformers"
+        )
     if rope.get("rope_theta", args.rope_theta) != args.rope_theta or (
         is_scaled and not args.rope_scaling
     ):
@@ -46,6 +60,9 @@ def write(job: Job, draft: Path, flag: str = "--format transformers") -> list[st
     if packed := [n for n in weights if not mx.issubdtype(weights[n].dtype, mx.floating)]:
         raise InputError(f"{flag}: cannot unpack {packed[0]} into a plain matrix; {_USE_MLX}")
     config = layers.without_quantization(_text_config(job))
+    for scaling in filter(None, map(config.get, ("rope_scaling", "rope_parameters"))):
+        if "long_factor" in scaling:  # mlx-lm has tuned the model with it at every length.
+            scaling["short_factor"] = scaling["long_factor"]
     config["architectures"] = [architecture.causal_lm]
     # Where a config leaves this out, the two libraries assume different things.
     config["tie_word_embeddings"] = is_tied(model)

@@ -40,6 +40,8 @@ def check_replaceable(job: Job, new: set[str], base_sha256: list[str]) -> None:
     if job.export_gguf and os.path.lexists(job.gguf_file):
         paths.append(job.gguf_file)
     record = Record.of(folder)
+    if record and (peft.WEIGHTS in record.files) != (job.format == "peft"):
+        record = None  # Adapters are no replacement for a whole model, nor the other way round.
     if record and record.base_sha256 == base_sha256 and record.is_from_the_run_of(adapters):
         paths = [path for path in paths if path.name != RECORD and not _is_own(path, record)]
     elif _holds_a_model(folder):

@@ -139,12 +139,18 @@ def _longest_row(
 ) -> int:
     """Rows are read from the largest down, until none could be longer at the densest rate seen."""
     lengths = {row: read(row).length for row in known.tolist()}
+    kept = {row: _kept_length(read(row)) for row in lengths}
     for row in drawn[np.argsort(-sizes[drawn])][:_MOST_LONG_ROWS].tolist():
-        longest = max(lengths.values())
+        longest = max(kept.values())
         # A template's own tokens would make short rows seem dense.
         usual = statistics.median(lengths.values())
         rate = max(length / sizes[other] for other, length in lengths.items() if length >= usual)
         if longest >= min(args.max_seq_length, rate * sizes[row]):
             break
-        lengths[row] = read(row).length
-    return int(max(lengths, key=lengths.__getitem__))
+        lengths[row], kept[row] = read(row).length, _kept_length(read(row))
+    return int(max(kept, key=kept.__getitem__))
+
+
+def _kept_length(row: Row) -> int:
+    """A row that is cut before its first target is not computed at all."""
+    return max(map(len, row.sequences), default=0)

@@ -33,6 +33,11 @@ class Pairs:
 
     def _whole_texts(self, row: dict[str, Any]) -> list[Row]:
         """Each has the prompt in it, and is used as written."""
+        if row["chosen"][:1] != row["rejected"][:1]:
+            raise BadRow(
+                f"it has no {self._prompt_key!r}, and its two texts do not start alike; if another "
+                "field holds the prompt, name that as prompt_feature"
+            )
         sides = [self._texts.sequence(row[key], key) for key in PAIR_FIELDS]
         prompt = shared_inputs(*sides)
         return [Row.cut([Sequence.after(s.tokens.tolist(), prompt)], self._limit) for s in sides]
@@ -40,7 +45,7 @@ class Pairs:
     def _chats_of(self, row: dict[str, Any]) -> list[Chat]:
         answers = [messages.from_answer(row, key) for key in PAIR_FIELDS]
         # Some data sets repeat the prompt in both answers, whether or not it has a field.
-        if self._prompt_key not in row or _starts_with_a_prompt(answers):
+        if self._prompt_key not in row or self._repeat_the_prompt(row, answers):
             chats = answers
             both = zip(*(chat.messages[:-1] for chat in chats))
             prompt = len(list(takewhile(lambda pair: pair[0] == pair[1], both)))
@@ -55,11 +60,22 @@ class Pairs:
         for key, chat in zip(PAIR_FIELDS, chats):
             if not any(message.is_reply for message in chat.messages[prompt:]):
                 raise BadRow(f"{key!r} has no message with the role 'assistant'; add its reply")
-        return [_learning_after(prompt, chat) for chat in chats]
+        return [_with_system(row, _learning_after(prompt, chat)) for chat in chats]
+
+    def _repeat_the_prompt(self, row: dict[str, Any], answers: list[Chat]) -> bool:
+        if isinstance(row[self._prompt_key], str):
+            return all(chat.messages[0].role in ("system", "user") for chat in answers)
+        prompt = messages.from_answer(row, self._prompt_key).messages
+        return all(chat.messages[: len(prompt)] == prompt for chat in answers)
 
 
-def _starts_with_a_prompt(answers: list[Chat]) -> bool:
-    return not any(chat.messages[0].is_reply for chat in answers)
+def _with_system(row: dict[str, Any], chat: Chat) -> Chat:
+    """Some data sets give the system prompt as a field of its own."""
+    system = row.get("system")
+    if not (system and isinstance(system, str)) or chat.messages[0].role == "system":
+        return chat
+    first = messages.Message("system", messages.checked_text(system))
+    return replace(chat, messages=(first, *chat.messages))
 
 
 def _learning_after(prompt: int, chat: Chat) -> Chat:

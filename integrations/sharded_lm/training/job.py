@@ -37,8 +37,9 @@ from sharded_lm.rows import order, stops, trial
 from sharded_lm.rows.split import load_splits
 from sharded_lm.rows.summary import summary
 from sharded_lm.training import display, folder, outcome, preflight
+from sharded_lm.training.reference import digest_of_config
 from sharded_lm.training.run import Run, Settings
-from sharded_lm.training.testing import Test
+from sharded_lm.training.testing import Test, options_of_the_start
 from sharded_optim import ClusterError
 from sharded_optim.integration import (
     Cluster,
@@ -120,10 +121,10 @@ class Job:
         """The weights that the run starts from, lazily. It leaves the random key as it was."""
         with drawing_from(copy.copy(random_key())):
             model = self._load_again()
-            if self.args.train and self.args.resume_adapter_file:
-                set_up(model, self.args, quiet=True)
-                unfreeze(model, self.args.trainable)
-                load_start(model, self.args.resume_adapter_file)
+            if args := options_of_the_start(self.args):
+                set_up(model, args, quiet=True)
+                unfreeze(model, args.trainable)
+                load_start(model, args.resume_adapter_file)
         return model
 
     def _prepare(self) -> dict[str, Any]:
@@ -241,6 +242,8 @@ class Job:
             merges=self.merges,
             choice=choice,
             offload_dir=args.offload_dir,
+            validates_result=True,
+            config_sha256=digest_of_config(folder_of(args.model)),
         )
         keywords |= {"optimizer": optimizer, "loss": loss}
         keywords["iterate_batches"] = trainer.iterate_batches

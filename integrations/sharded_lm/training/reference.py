@@ -22,10 +22,17 @@ _STEP = "taking the reference"
 _WITHOUT_EFFECT = (".lora_a", ".m")
 
 
-def digest_of_start(handle: Handle) -> str:
+def digest_of_config(model: Path) -> str:
+    config = json.loads((model / "config.json").read_bytes())
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
+def digest_of_start(handle: Handle, config_sha256: str) -> str:
     checksums = sorted(handle.starting_checksums().items())
     telling = [item for item in checksums if not item[0].endswith(_WITHOUT_EFFECT)]
-    return hashlib.sha256(repr(telling).encode()).hexdigest()
+    own = hashlib.sha256(repr([config_sha256, telling]).encode()).hexdigest()
+    first: str = handle.cluster.share(_STEP, own)[0]
+    return first
 
 
 def computed(batcher: Batcher, pairs: Iterable[Bundle]) -> dict[str, float]:
@@ -44,10 +51,10 @@ def computed(batcher: Batcher, pairs: Iterable[Bundle]) -> dict[str, float]:
 class Reference:
     """Every method is for all ranks. A pair is found by its tokens, so the data may change."""
 
-    def __init__(self, cluster: Cluster, folder: Path, start: str) -> None:
+    def __init__(self, cluster: Cluster, folder: Path, start: str, resumes: bool) -> None:
         self._cluster, self._path, self._start = cluster, folder / FILE, start
         stored: list[Any] = [{}, None]
-        if cluster.rank == 0:
+        if resumes and cluster.rank == 0:
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
                 saved = json.loads(self._path.read_bytes())
                 if saved["start_sha256"] == start:

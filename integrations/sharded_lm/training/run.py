@@ -75,6 +75,9 @@ class Settings:
     # None if there is no plan.
     choice: Choice | None = None
     offload_dir: str | None = None
+    validates_result: bool = False
+    # A hash of the model's config, which is part of DPO's reference.
+    config_sha256: str = ""
 
 
 def is_usual(stock: dict[str, Any]) -> bool:
@@ -111,7 +114,9 @@ class Run:
         self.output = Output(self.optimizer, args.adapter_file, settings.keep_checkpoints)
         if settings.merges:
             self.output.merged = merged(self.model)
-        self._start = digest_of_start(self.handle) if isinstance(objective, Dpo) else None
+        self._start = None
+        if isinstance(objective, Dpo):
+            self._start = digest_of_start(self.handle, settings.config_sha256)
         self.checkpointer = Checkpointer(
             self.handle, self.model, self.output, self.position, self._start
         )
@@ -190,15 +195,12 @@ class Run:
         batcher, args, (train, valid) = self.batcher, self.args, self.splits
         if not (self._start and isinstance(batcher.objective, Dpo)):
             return None
-        reference = Reference(self.cluster, self.output.folder, self._start)
+        resumes = self.settings.resume and self.output.has_checkpoints()
+        reference = Reference(self.cluster, self.output.folder, self._start, resumes)
         count = self.settings.most_rows or args.iters * args.batch_size
-        # A checkpoint may have another seed or batch, and so lead to other rows.
-        drawn_as = [self.position.seed, args.batch_size, args.grad_accumulation_steps, len(train)]
-        if (
-            self.settings.resume
-            and self.output.has_checkpoints()
-            and reference.drawn_as != drawn_as
-        ):
+        # A checkpoint may have another seed or size of update, and so lead to other rows.
+        drawn_as = [self.position.seed, args.batch_size * args.grad_accumulation_steps, len(train)]
+        if resumes and reference.drawn_as != drawn_as:
             count = len(train)
         else:
             reference.drawn_as = drawn_as
@@ -221,7 +223,7 @@ class Run:
         if reference:
             reference.save()
         done, last = self.position.iteration, self.position.last_iteration()
-        schedule = Schedule.of(self.args, done, last, self.validates)
+        schedule = Schedule.of(self.args, done, last, self.validates, self.settings.validates_result)
         left = len(schedule.iterations)
         if resumed is not None:
             rest = f"{left} are left" if left else "none are left"
@@ -264,6 +266,8 @@ class Run:
                 yield self._taken
             if updated := schedule.updates_at(iteration):
                 self.position.updated(iteration)
+            if schedule.validates_after(iteration):
+                self._validate(feed, reports, iteration)
             if feed.is_ready(iteration):
                 reports.reach(iteration)
             self.stopped = updated and self.cluster.stopping and iteration < schedule.last
@@ -362,7 +366,8 @@ def _agree_on_settings(
     """All ranks: refuse settings that are wrong or differ."""
     args = stock["args"]
     facts = {name: getattr(args, name) for name in _SHARED_ARGS} | asdict(settings)
-    del facts["model_name"], facts["offload_dir"]  # Each rank has folders of its own.
+    for own in ("model_name", "offload_dir", "config_sha256"):  # Each rank has its own folders.
+        del facts[own]
     with cluster.together(_STARTING):
         keep = settings.keep_checkpoints
         if not isinstance(keep, int) or keep < 0:

@@ -15,13 +15,15 @@ class Schedule:
     # None if the run does not validate.
     validate_every: int | None
     save_every: int
+    # Whether the last validation is of the last weights. In mlx-lm it is before the last iteration.
+    validates_result: bool = False
 
     @classmethod
-    def of(cls, args: Any, done: int, last: int, validates: bool) -> "Schedule":
+    def of(cls, args: Any, done: int, last: int, validates: bool, result: bool) -> "Schedule":
         """`args` are the trainer's."""
         validate_every = args.steps_per_eval if validates else None
         periods = args.steps_per_report, validate_every, int(args.steps_per_save)
-        return cls(done, last, args.grad_accumulation_steps, *periods)
+        return cls(done, last, args.grad_accumulation_steps, *periods, result)
 
     @property
     def iterations(self) -> range:
@@ -30,7 +32,12 @@ class Schedule:
     def validates_before(self, iteration: int) -> bool:
         if self.validate_every is None:
             return False
-        return iteration in (1, self.last) or iteration % self.validate_every == 0
+        if iteration == self.last:
+            return iteration == 1 or not self.validates_result
+        return iteration == 1 or iteration % self.validate_every == 0
+
+    def validates_after(self, iteration: int) -> bool:
+        return self.validate_every is not None and self.validates_result and iteration == self.last
 
     def updates_at(self, iteration: int) -> bool:
         return (iteration - self.done) % self.accumulation == 0

@@ -1,14 +1,17 @@
 """`--test`: the tuned model's loss beside the base's, on the same targets."""
 
 import gc
+import json
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Module
 
+from sharded_lm.inputs.errors import InputError
 from sharded_lm.objectives.choose import objective_of
 from sharded_lm.objectives.dpo import Dpo
 from sharded_lm.rows import order
@@ -17,6 +20,7 @@ from sharded_lm.rows.sizes import Prices
 from sharded_lm.rows.split import Rows
 from sharded_lm.training import display, outcome, reference
 from sharded_lm.training.batcher import Batcher, Scores
+from sharded_lm.training.folder import CONFIG
 from sharded_lm.training.run import Run
 from sharded_optim import shard
 from sharded_optim.integration import FOR_RUNNING, Cluster, DoesNotFit, size_text, traffic_of
@@ -74,6 +78,28 @@ class Test:
                 if pairs:  # Beside itself, a model has no margin.
                     return {"loss": math.log(2), "margin": 0.0, "accuracy": 0.0}
             return batcher.scores(self._split, self._rows)
+
+
+def options_of_the_start(args: SimpleNamespace) -> SimpleNamespace | None:
+    """Those that make the weights to compare with, or None if they are the model's own.
+
+    DPO's reference is its run's start, even where that run is only tested.
+    """
+    if args.train or args.objective != "dpo":
+        return args if args.train and args.resume_adapter_file else None
+    config = json.loads(Path(args.adapter_path, CONFIG).read_bytes())
+    if config.get("objective") != "dpo" or not config.get("resume_adapter_file"):
+        return None
+    start = Path(args.resume_adapter_file or config["resume_adapter_file"])
+    # A start in the run's own folder was moved away, and the tuned weights may have its name.
+    if not start.exists() or start.resolve().parent == Path(args.adapter_path).resolve():
+        raise InputError(
+            f"the DPO run in {args.adapter_path} started from {start}, which is its reference and "
+            "is no longer there; give its present place as --resume-adapter-file"
+        )
+    names = "fine_tune_type", "num_layers", "lora_parameters", "trainable"
+    trained_as = {name: config[name] for name in names} | {"resume_adapter_file": str(start)}
+    return SimpleNamespace(**vars(args) | trained_as)
 
 
 def _shard(model: Module, keywords: Mapping[str, Any], may_offload: bool, insists: bool) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -160,11 +161,46 @@ def test_reports_the_test_and_the_plot_show_margins_and_the_share_ranked_rightly
     assert f"Test loss {last['test_loss']:.3f}" in capsys.readouterr().out
 
 
+def test_the_reference_is_the_start_of_this_very_run(job, tmp_path, capsys):
+    start = job("--iters 2").rename(tmp_path / "first") / "adapters.safetensors"
+    job(f"--iters 1 --resume-adapter-file {start}")
+    (tmp_path / "scale.yaml").write_text("lora_parameters: {scale: 5.0}")
+    with pytest.warns(RuntimeWarning, match="has the scale"):
+        out = job(f"--iters 1 --resume-adapter-file {start} -c {tmp_path / 'scale.yaml'} --test")
+        (row,) = metrics(out)
+        assert row["validations"]["0"] == pytest.approx(math.log(2), abs=1e-4)
+        capsys.readouterr()
+        only_tests = [word for word in job.argv("--test") if word != "--train"]
+        lora.run(only_tests)
+    assert f"Test loss {row['test_loss']:.3f}" in capsys.readouterr().out
+    start.unlink()
+    with pytest.raises(InputError, match="is its reference"):
+        lora.run(only_tests)
+
+
+@pytest.mark.parametrize(
+    ("row", "seen"),
+    [
+        ({"system": "w7", "prompt": "w8", "chosen": "w9", "rejected": "w10"}, "w7 .*w8 .*⟦w9"),
+        (
+            {"prompt": said_by("system", [7])}
+            | {"chosen": said_by("user", [8]) + said_by("assistant", [9])}
+            | {"rejected": said_by("user", [8]) + said_by("assistant", [10])},
+            "w7 .*w8 .*⟦w9",
+        ),
+    ],
+)
+def test_no_part_of_a_prompt_is_dropped(row, seen, job, capsys):
+    job("--iters 1", form=lambda *_: row)
+    assert re.search(seen, capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("more", "form", "expected"),
     [
         ("--objective sft", "text", "train.jsonl:1: .*preference data; set 'objective: dpo'"),
         ("", lambda p, *_: {"text": text(p)}, "needs the fields 'prompt', 'chosen' and 'rejected'"),
+        ("", lambda *_: {"question": "w5", "chosen": "a", "rejected": "b"}, "as prompt_feature"),
         ("--zero-stage 0", "text", "dpo needs zero_stage 1, 2 or 3"),
         ("", lambda *pair: FORMS["text"](*pair) | {"rejected": None}, ":1: 'rejected' is null"),
         (

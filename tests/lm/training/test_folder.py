@@ -29,8 +29,9 @@ def config(folder, text):
 def test_metrics_hold_every_loss_with_its_time_and_are_plotted(command, capsys):
     out = command("--iters 4 --steps-per-report 2 --steps-per-eval 1 --test", ranks=2)
     said, rows = capsys.readouterr().out, metrics(out)
-    assert [list(row["validations"]) for row in rows] == [["0", "1"], ["2", "3"]]
-    assert f"iter 3/4  val  {rows[1]['val_loss']:6.3f}" in said
+    assert [list(row["validations"]) for row in rows] == [["0", "1"], ["2", "4"]]
+    assert f"iter 4/4  val  {rows[1]['val_loss']:6.3f}" in said
+    assert f"{rows[1]['val_loss']:.3f} at the end" in said
     assert f"Test loss {rows[1]['test_loss']:.3f}" in said
     times = [datetime.datetime.fromisoformat(row["time"]) for row in rows]
     assert times[0] <= times[1] <= datetime.datetime.now(datetime.UTC)
@@ -102,7 +103,7 @@ def test_other_validation_data_starts_a_new_contest(command, model, tmp_path, ca
     shutil.copyfile(data / "test.jsonl", data / "valid.jsonl")
     command(f"{flags} --iters 4", data=data, ranks=2)
     assert capsys.readouterr().out.count("best/ starts anew") == 1
-    assert json.loads((out / "best/validation.json").read_text())["iteration"] == 3
+    assert json.loads((out / "best/validation.json").read_text())["iteration"] == 4
     assert raw(out / "earlier-1/adapters.safetensors") == before
     mlx_lm.load(str(model), adapter_path=str(out / "earlier-1"))
 
