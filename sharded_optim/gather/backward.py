@@ -111,7 +111,7 @@ class BackwardPass:
         self._call_is_new = True
         returned, self._returned = self._returned, []
         if returned:
-            self.comm.chain.follow(returned)
+            self.comm.chain.follow(list(map(paced, returned)))
 
     def take(self, param: Tensor) -> mx.array | None:
         """A whole gradient that waits for another use. The caller passes it on, with its own."""

@@ -304,6 +304,11 @@ def test_random_combinations_give_the_textbooks_weights(ranks, seeds, tmp_path):
     assert [(draw(seed), found) for seed, found in zip(seeds, results) if found[1] > 1] == []
 
 
+def test_ranks_whose_own_batches_would_be_compiled_or_not(tmp_path):
+    ((_, share),) = cluster.launch(2, compare_seeds, tmp_path, [97])[0]
+    assert share <= 1
+
+
 def with_a_wrong_rate(dtype, rate):
     alone = {"ranks": 1, "shares": None, "row_shares": None, "stops_after": None}
     case = replace(draw(2), dtype=dtype, architecture="llama", lean=False, stage=2, **alone)

@@ -12,6 +12,7 @@ import sharded_optim
 from sharded_optim.gather.backward import BackwardPass
 from sharded_optim.testing import rehearse
 from tests.support import models
+from tests.support.marks import slow
 from tests.support.parity import wrap
 
 
@@ -68,6 +69,14 @@ def test_textbook_dpo_takes_about_the_memory_of_joined_rows(kind):
     together, plain = peak(joined, 3, kind), peak(textbook, 0, kind)
     print(f"{kind}: {ours / 1e6:.0f} MB, joined {together / 1e6:.0f}, plain {plain / 1e6:.0f}")
     assert ours <= 1.15 * together and ours < plain
+
+
+@pytest.mark.parametrize("kind", [slow("all"), "lora"])
+def test_so_it_does_with_an_embedding_of_several_pieces(kind, monkeypatch):
+    monkeypatch.setitem(globals(), "llama", lambda: models.llama(6, 256, vocab=49152))
+    ours, together = peak(textbook, 3, kind), peak(joined, 3, kind)
+    print(f"{kind}: {ours / 1e6:.0f} MB, joined {together / 1e6:.0f}")
+    assert ours <= 1.15 * together
 
 
 def test_the_check_notices_heads_that_wait_for_the_other_calls(monkeypatch):

@@ -137,7 +137,9 @@ class RowFeed:
             # The trainer takes the mean over passes and ranks, and this makes it the objective's.
             share = mx.array(batcher.cluster.size / weight)
             place = number == 0, number == count - 1, kept_blocks
-            compiles = self._compiles(batches, place, trainer=(count, era))
+            wanted = self._compiles(batches, place, trainer=(count, era))
+            # A compiled step meets the other ranks at other points than one that is not.
+            compiles = all(batcher.cluster.share("starting a step", wanted))
             return (batches, constants, share, kept_blocks), compiles
 
         tokens = sum(len(s) for part in parts for bundle in part.bundles for s in bundle)

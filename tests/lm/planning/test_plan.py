@@ -17,7 +17,9 @@ from examples.benchmarks import metal_plans
 from examples.benchmarks import plan_accuracy as accuracy
 from sharded_lm import plan
 from sharded_lm.planning.advice import advise, longest_row
+from sharded_lm.planning.outline import Outline
 from sharded_lm.planning.planner import MARGIN, Planner
+from sharded_lm.planning.workload import Workload
 from tests.support.marks import needs_standin
 from tests.support.planning import peak
 from tests.support.tiny_model import CONFIG, DATA, write_model
@@ -88,6 +90,16 @@ def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("config", [{}, {"quantization": {"group_size": 32, "bits": 4}}])
+def test_the_longest_row_is_found_among_longer_ones_that_have_no_target(tmp_path):
+    model = write_model(tmp_path / "model")
+    rows = [("a", "b")] * 2000 + [("lamp " * 900, "b")] * 60 + [("a", "lamp " * 60)]
+    lines = (json.dumps({"prompt": prompt, "completion": answer}) for prompt, answer in rows)
+    (tmp_path / "train.jsonl").write_text("\n".join(lines))
+    flags = f"--data {tmp_path} --mask-prompt --max-seq-length 800 --epochs 1 --seed 1"
+    args = options(model, flags)
+    assert 60 < Workload.of(args, Outline(args)).longest < 800
+
+
 def test_a_config_alone_gives_the_same_plan(config, tmp_path):
     model = write_model(tmp_path, torch_dtype="bfloat16", **config)
     args = options(model / "config.json", "--num-layers 2 --max-seq-length 64")
@@ -301,8 +313,15 @@ def test_every_plan_of_the_benchmark_is_within_a_tenth():
 
 
 @pytest.mark.slow
-def test_a_base_that_is_kept_costs_its_size_once(tmp_path, monkeypatch):
-    wide = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 6}
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"num_hidden_layers": 6},
+        {"num_hidden_layers": 4, "vocab_size": 49152, "tie_word_embeddings": True},
+    ],
+)
+def test_a_base_that_is_kept_costs_its_size_once(shape, tmp_path, monkeypatch):
+    wide = {"hidden_size": 2048, "intermediate_size": 6144} | shape
     monkeypatch.setitem(
         accuracy.MODELS, "wide", wide | {"num_attention_heads": 16, "num_key_value_heads": 4}
     )
@@ -313,7 +332,7 @@ def test_a_base_that_is_kept_costs_its_size_once(tmp_path, monkeypatch):
     choice, measured = Planner(args, 9e9).choose([3]), accuracy.measured(2, flags, tmp_path)
     base = (tmp_path / "model/model.safetensors").stat().st_size
     print(f"of the base: planned {choice.peak_bytes / base:.3f}, measured {measured / base:.3f}")
-    assert choice.kept_units == 7 and measured <= 1.2 * base
+    assert choice.kept_units == shape["num_hidden_layers"] + 1 and measured <= 1.2 * base
     assert choice.peak_bytes == pytest.approx(measured, rel=accuracy.TOLERANCE)
 
 
