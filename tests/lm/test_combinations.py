@@ -138,8 +138,9 @@ def learning_rate(case):
     """A full tune's steps must be well above the rounding of its bfloat16 weights."""
     if case.tuning != "full":
         return 0.02
-    # cohere2 divides its logits by 16, and so its gradients.
-    return 1.6 if case.architecture == "cohere2" else 0.1
+    # cohere2 divides its logits by 16, and so its gradients. At the usual rate, gemma3's steps
+    # magnify rounding until the textbook's own bfloat16 run is a third off its float32 one.
+    return {"cohere2": 1.6, "gemma3_text": 0.04}.get(case.architecture, 0.1)
 
 
 def write_config(case, folder):
