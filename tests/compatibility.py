@@ -41,12 +41,9 @@ SECTIONS = [
 fully with gradient checkpointing, and with LoRA. On Metal, mlx-lm itself cannot train rwkv7, whose
 kernel there has no gradient.
 
-"Released" is the share of the weights' bytes that is not in memory when backward begins, measured
-without checkpointing. The rest is the unit used last (backward needs it at once), LoRA adapters,
-and weights that the model reads outside their own module's call. These models have two to four
-blocks, so the head alone is about a tenth of them. MLX copies nothing out of a buffer under 16 kB,
-so in blocks as small as these one held weight can hold the rest. At width 256, mamba2 and
-nemotron_h release over 80%.""",
+Unless a row says otherwise, over 70% of the weights' bytes are out of memory when backward begins.
+A weight that the model reads outside its own module's call stays, and in blocks as small as these it
+can hold the rest. At width 256, mamba2 and nemotron_h release over 80%.""",
     ),
     (
         "Recurrent layers",
@@ -70,9 +67,14 @@ these it holds all the logits, and says why.""",
     (
         "Not in tiles",
         "mlx-lm architecture",
-        """With `tile_tokens`, every architecture above gives stock's losses and weights, with
-rows of mixed lengths, masked prompts and accumulation. These are not tiled, or their micro-batches
-are not folded, and the run says why.""",
+        """With `tile_tokens`, every architecture above gives the untiled run's weights. These are not
+tiled, or their micro-batches are not folded, and the run says why.""",
+    ),
+    (
+        "Padding and prefixes",
+        "mlx-lm architecture",
+        """The command gives the textbook's weights for every architecture above, except that it refuses
+phi3small, whose tokens see later ones in mlx-lm. It spares padding and shared starts in all but these.""",
     ),
 ]
 
@@ -96,7 +98,10 @@ class Rows:
 
 def table(column, rows):
     lines = [(column, "Result"), ("---", "---")]
-    lines += [(name, "; ".join(sorted(rows[name]))) for name in sorted(rows, key=str.lower)]
+    alike = defaultdict(list)
+    for name in sorted(rows, key=str.lower):
+        alike["; ".join(sorted(rows[name]))].append(name)
+    lines += [("; ".join(names), result) for result, names in alike.items()]
     return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |" for line in lines)
 
 

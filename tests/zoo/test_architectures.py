@@ -93,7 +93,7 @@ def released(name, kind):
     "name", [n if n in KINDS else pytest.param(n, marks=pytest.mark.slow) for n in TRAINABLE]
 )
 def test_architecture_equals_reference(name, record_property):
-    results = []
+    results = ["works"]
     for kind, label in [("all", "full"), ("lora", "LoRA")]:
         if kind == "lora" and name in NO_LORA:
             with pytest.raises(AttributeError, match="weight"):
@@ -101,7 +101,8 @@ def test_architecture_equals_reference(name, record_property):
             results.append(f"LoRA fails in mlx-lm itself: {NO_LORA[name]}")
             continue
         assert_equals_reference(name, kind)
-        results.append(f"{label}: works, {released(name, kind):.0%} released")
+        if (share := released(name, kind)) <= 0.7:
+            results.append(f"{label} releases {max(0, share):.0%}")
     assert_equals_reference(name, "all", checkpointed=True)
     if name in EAGER_ONLY:
         results.append("uncompiled only, as in mlx-lm itself")
