@@ -223,7 +223,9 @@ class Run:
         if reference:
             reference.save()
         done, last = self.position.iteration, self.position.last_iteration()
-        schedule = Schedule.of(self.args, done, last, self.validates, self.settings.validates_result)
+        schedule = Schedule.of(
+            self.args, done, last, self.validates, self.settings.validates_result
+        )
         left = len(schedule.iterations)
         if resumed is not None:
             rest = f"{left} are left" if left else "none are left"

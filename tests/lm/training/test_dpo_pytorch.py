@@ -6,7 +6,6 @@ These need the extra `peers`.
 import copy
 import json
 
-import numpy as np
 import pytest
 
 from sharded_lm import lora
@@ -50,7 +49,9 @@ def by_pytorch(folder, kind):
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", tie_word_embeddings=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "model", tie_word_embeddings=True
+    )
     frozen = copy.deepcopy(model).requires_grad_(False)
     if kind == "lora":
         config = peft.LoraConfig(r=8, lora_alpha=160, target_modules="all-linear")
