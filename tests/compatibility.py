@@ -42,8 +42,8 @@ fully with gradient checkpointing, and with LoRA. On Metal, mlx-lm itself cannot
 kernel there has no gradient.
 
 Unless a row says otherwise, over 70% of the weights' bytes are out of memory when backward begins.
-A weight that the model reads outside its own module's call stays, and in blocks as small as these it
-can hold the rest. At width 256, mamba2 and nemotron_h release over 80%.""",
+A weight that the model reads outside its own module's call stays, and in blocks as small as these
+it can hold the rest. At width 256, mamba2 and nemotron_h release over 80%.""",
     ),
     (
         "Recurrent layers",
@@ -67,14 +67,15 @@ these it holds all the logits, and says why.""",
     (
         "Not in tiles",
         "mlx-lm architecture",
-        """With `tile_tokens`, every architecture above gives the untiled run's weights. These are not
-tiled, or their micro-batches are not folded, and the run says why.""",
+        """With `tile_tokens`, every architecture above gives the untiled run's weights. These
+are not tiled, or their micro-batches are not folded, and the run says why.""",
     ),
     (
         "Padding and prefixes",
         "mlx-lm architecture",
-        """The command gives the textbook's weights for every architecture above, except that it refuses
-phi3small, whose tokens see later ones in mlx-lm. It spares padding and shared starts in all but these.""",
+        """The command gives the textbook's weights for every architecture above, except that it
+refuses phi3small, whose tokens see later ones in mlx-lm. It spares padding and shared starts in all
+but these.""",
     ),
 ]
 

@@ -18,6 +18,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import mlx.core as mx
+
 from examples.benchmarks import popular
 from examples.benchmarks.hosts import Host, launch, slow_link
 from tests.support.skipping import SKIPPING, skip_checks
@@ -62,7 +64,6 @@ def timed(command, env):
 
 def train(which, *flags):
     """In a process of its own."""
-    import mlx.core as mx
     from mlx_lm import lora as stock
     from mlx_lm.tuner import trainer
 
@@ -86,6 +87,7 @@ def inputs(job, folder):
     model = folder / job.model
     if not model.exists():
         write_model(model, flat=True, **popular.MODELS[job.model] | popular.FOUR_BITS)
+        mx.clear_cache()
     data = popular.write_rows(Path(tempfile.mkdtemp(dir=folder)), job.lengths, *job.prompts)
     # mlx-lm asks for these, and is told to draw no batch of them.
     (data / "valid.jsonl").write_text(

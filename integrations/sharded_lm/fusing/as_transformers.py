@@ -33,8 +33,9 @@ def checked_architecture(job: Job, model: Any, flag: str) -> Architecture:
     ropes = [module.rope for module in model.modules() if "rope" in module]
     if kind != "default" and all(type(one) is nn.RoPE and one.scale == 1 for one in ropes):
         raise InputError(
-            f"{flag}: mlx-lm passes over the {kind} scaling of {job.model}, so it has tuned another "
-            f"model than transformers would run; take that out of its config.json, or {_USE_MLX}"
+            f"{flag}: mlx-lm passes over the {kind} scaling of {job.model}, so it has tuned "
+            "another model than transformers would run; take that out of its config.json, or "
+            f"{_USE_MLX}"
         )
     if job.format == "peft" and scaling.get("short_factor") != scaling.get("long_factor"):
         raise InputError(
