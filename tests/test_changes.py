@@ -312,6 +312,7 @@ def on_a_real_rank(mode):
     return cluster.verdicts(cases, lambda _, case: case[0](case[1], mode))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", [slow("eager"), "compiled"])
 def test_on_real_ranks(mode, tmp_path):
     for results in cluster.launch(2, on_a_real_rank, tmp_path, mode):

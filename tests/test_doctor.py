@@ -49,6 +49,7 @@ def assert_report(report, backend, ranks):
     assert report.rstrip().endswith("all checks passed")
 
 
+@pytest.mark.long
 def test_a_sound_ring_passes_under_mlx_launch(tmp_path):
     # mlx.launch exits with 0 whatever its ranks do.
     script = '"$@"; echo $? >status$MLX_RANK'
@@ -75,6 +76,7 @@ def small_benchmark():
     doctor.main(["--benchmark"])
 
 
+@pytest.mark.long
 def test_the_benchmark_prints_a_table_beside_the_plain_optimizer(tmp_path):
     first, second = cluster.succeed(2, cluster.call(small_benchmark), tmp_path, env=NO_KERNELS)
     rows = [line.split(" | ") for line in first.output.splitlines() if line.startswith("| ")][1:]

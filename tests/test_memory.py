@@ -155,6 +155,7 @@ def real_peak(stage):
     return measure(stage, layers=16)[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "stage"),
     [(2, 3)]

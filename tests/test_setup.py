@@ -52,6 +52,7 @@ def launch_over_ssh(line, folder):
     return done.stdout
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [0, 1])
 def test_the_readmes_launch_lines_find_their_commands_over_ssh(number, tmp_path):
     assert launch_over_ssh(f"{LAUNCHES[number]} --help", tmp_path).count("usage: ") == 2
@@ -90,12 +91,14 @@ def hidden_pth(tmp_path):
     return env
 
 
+@pytest.mark.long
 def test_the_test_script_finds_the_project_in_an_icloud_folder(hidden_pth):
     command = [ROOT / "scripts" / "test", "--collect-only", "tests/lm/compat/test_reuse.py"]
     done = subprocess.run(command, env=hidden_pth, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_the_demo_finds_the_project_in_an_icloud_folder(hidden_pth):
     command = [ROOT / "scripts" / "demo", "--zero-stage", "9"]
     done = subprocess.run(command, env=hidden_pth, capture_output=True, text=True, timeout=120)

@@ -41,6 +41,7 @@ def press_ctrl_c_after_a_report(process, folder):
     process.send_signal(signal.SIGINT)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(2 * DEADLINE)
 @pytest.mark.parametrize("size", ["tiny", slow("real")])
 def test_the_walkthrough_runs_to_its_end(size, tmp_path):

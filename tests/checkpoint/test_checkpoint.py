@@ -114,6 +114,7 @@ def assert_moves(name, targets, folder):
             assert_same_weights(got, want, models.weights_of(models.Net()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "targets"),
     [

@@ -100,6 +100,7 @@ def meet_faults(source):
     return messages
 
 
+@pytest.mark.long
 def test_a_fault_on_one_rank_stops_all_and_nothing_is_saved_after_it(tmp_path):
     source = write_model(tmp_path / "source")
     for messages in cluster.launch(2, meet_faults, tmp_path, source):
@@ -119,6 +120,7 @@ def fail_a_read(trainer, source):
     train_until(cut_short_in_the_next_step, "frozen", trainer, source, Path("out"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("trainer", ["stock", "ours"])
 def test_a_read_that_fails_inside_a_step_ends_every_rank(trainer, tmp_path):
     command = cluster.call(fail_a_read, trainer, write_model(tmp_path / "source"))
@@ -168,6 +170,7 @@ def train_and_end(folder, killed):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.long
 def test_scratch_goes_at_exit_or_the_next_start_and_a_live_runs_stays(tmp_path):
     shared = tmp_path / "shared"
     live = Scratch(shared, 0)

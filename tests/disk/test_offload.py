@@ -93,6 +93,7 @@ def compare_cases(saved, own_stream):
         return cluster.verdicts(CASES, check)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "own_stream"),
     [(1, True), slow(2, False), *(slow(n, n > 1) for n in (1, 2, 3))],
@@ -102,6 +103,7 @@ def test_the_trainer_saves_the_weights_of_a_run_in_memory(ranks, own_stream, sav
         assert verdicts == dict.fromkeys(CASES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -249,6 +251,7 @@ def deep(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("deep"), **shape)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "keywords", "least", "most"),
     [

@@ -87,6 +87,7 @@ def awkward(seed):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:The ranks held different values")
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("backend", ["jaccl", "nccl"])

@@ -165,5 +165,6 @@ def long_chain():
     return mx.compile(chain)(mx.array(1)).item()
 
 
+@pytest.mark.long
 def test_a_large_models_chain_does_not_overflow_the_stack(tmp_path):
     assert cluster.launch(1, long_chain, tmp_path) == [0]

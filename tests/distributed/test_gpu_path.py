@@ -89,6 +89,7 @@ def on_two_streams(shares):
             assert_same_run(run(kind, stage), want)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "shares"), [(2, None), pytest.param(3, [5, 1, 2], marks=pytest.mark.slow)]
 )

@@ -94,6 +94,7 @@ SLOW = pytest.mark.slow
 PLACES = ["tracing", "data", "a save"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("backend", "stage", "places"),
     [

@@ -135,6 +135,7 @@ def told(request, tmp_path_factory):
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
 
+@pytest.mark.long
 def test_calling_the_model_on_one_rank_is_a_named_error(told):
     for message in told["alone"]:
         assert "rank 0 is at unshard(), rank 1 at a forward pass" in message

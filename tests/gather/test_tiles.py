@@ -91,6 +91,7 @@ def under_the_trainer():
         assert_same_run(got, want)
 
 
+@pytest.mark.long
 def test_compiled_under_the_trainer_on_real_ranks(tmp_path):
     cluster.launch(2, under_the_trainer, tmp_path)
 
@@ -216,6 +217,7 @@ def peak(rows, tile_tokens):
         return mx.get_peak_memory() - before
 
 
+@pytest.mark.long
 def test_eight_rows_in_tiles_take_the_memory_of_one_and_the_units_inputs():
     # The blocks, the last norm and the head, and their gradients on the way back.
     inputs = (LAYERS + 2) * 7 * TOKENS * WIDTH * 4

@@ -47,6 +47,7 @@ def on_real_ranks(shares):
         assert_same_run(run(stage, "all"), want)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("shares", "backend"),
     [([5, 1, 2], "ring"), slow([1, 3], "ring"), pytest.param([1, 3], "mpi", marks=SLOW_MPI)],

@@ -305,6 +305,7 @@ def test_random_combinations_give_the_textbooks_weights(ranks, seeds, tmp_path):
     assert [(draw(seed), found) for seed, found in zip(seeds, results) if found[1] > 1] == []
 
 
+@pytest.mark.long
 def test_ranks_whose_own_batches_would_be_compiled_or_not(tmp_path):
     ((_, share),) = cluster.launch(2, compare_seeds, tmp_path, [97])[0]
     assert share <= 1

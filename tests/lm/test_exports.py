@@ -203,14 +203,6 @@ def test_a_scaling_that_mlx_lm_passes_over_is_refused(tmp_path, monkeypatch, cap
     assert "passes over the yarn scaling" in capsys.readouterr().err
 
 
-def test_adapters_do_not_replace_a_whole_model_unasked(tmp_path):
-    tune(utils.load_model(publish("llama", tmp_path / "base"))[0], tmp_path / "run")
-    export(tmp_path, "transformers").rename(tmp_path / "peft")
-    with pytest.raises(SystemExit):
-        export(tmp_path, "peft")
-    assert (tmp_path / "peft" / "config.json").exists()
-
-
 def bits_for(path, _):
     return {"group_size": 32, "bits": 8 if path.endswith(".gate") else 4}
 

@@ -363,7 +363,11 @@ def test_an_earlier_fuse_of_the_same_run_is_replaced_with_all_its_files(tmp_path
     with monkeypatch.context() as patch:
         patch.setattr(utils, "make_shards", lambda weights: [{n: w} for n, w in weights.items()])
         fuse.main(argv)
-    for flags in (["--dequantize"], ["--format", "peft"], ["--format", "transformers"], []):
+    for flags in (["--dequantize"], ["--format", "transformers"], [], ["--format", "peft"]):
+        if "peft" in flags:  # Adapters are no replacement for a whole model.
+            with pytest.raises(SystemExit, match="add --overwrite"):
+                fuse.main([*argv, *flags])
+            flags.append("--overwrite")
         fuse.main([*argv, *flags])
         fuse.main([*argv, *flags, "--save-path", str(tmp_path / "new")])
         assert contents(tmp_path / "out") == contents(tmp_path / "new")
@@ -572,6 +576,7 @@ def growth(argv, ours):
         return int(status.read().partition("VmHWM:")[2].split()[0]) * 1024 - before
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
 @pytest.mark.parametrize(
     ("config", "more"),

@@ -124,6 +124,7 @@ def lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "seeds", [range(6), pytest.param(range(6, 200), marks=pytest.mark.slow)], ids=str
 )

@@ -71,6 +71,7 @@ def stock_run(argv):
     stock.run(SimpleNamespace(**stock.CONFIG_DEFAULTS | given))
 
 
+@pytest.mark.long
 def test_stage_zero_is_stock_and_the_others_are_the_textbook(flags, tmp_path):
     full = "--train --fine-tune-type full"
     run_ranks(2, lambda _: stock_run(flags(full, "stock")))
@@ -98,6 +99,7 @@ def test_output_generates_and_fuses_in_stock_mlx_lm(kind, flags, model, tmp_path
     assert np.abs(merged - base).max() > 1e-2
 
 
+@pytest.mark.long
 def test_trainable_gives_the_textbooks_weights_on_the_same_parameters(flags, model, tmp_path):
     base = read_files(model)["model.safetensors"][1]
     full = flags("--train --fine-tune-type full --trainable model.embed_tokens")
@@ -153,6 +155,7 @@ def test_train_writes_a_folder_that_mlx_lm_loads(kind, stage, model, tmp_path):
     assert set(dropouts) == (set() if kind == "mixed" else {0.75})
 
 
+@pytest.mark.long
 def test_the_test_loss_is_the_textbooks_with_and_without_training(flags, model, tmp_path, capsys):
     def loss(more, run=lora.run):
         run_ranks(2, lambda _: run(flags(f"--test --test-batches -1 {more}")))
@@ -287,6 +290,7 @@ def test_only_rank_zero_prints_and_writes(flags, tmp_path):
     assert not [path for path in (tmp_path / "rank1").rglob("*") if path.is_file()]
 
 
+@pytest.mark.long
 def test_an_error_is_one_line_and_a_failure_on_every_real_rank(flags, tmp_path):
     for outcome in cluster.outcomes(2, [*COMMAND, *flags("--train --row-shares 1")], tmp_path):
         assert outcome.status == 1
@@ -307,6 +311,7 @@ def test_with_no_options_a_hub_data_set_is_planned_and_trained_on(model, tmp_pat
     assert "stage 2 is the fastest that fits" in first.output
 
 
+@pytest.mark.long
 def test_with_no_options_a_run_that_cannot_be_planned_still_runs(
     flags, tmp_path, monkeypatch, capsys
 ):

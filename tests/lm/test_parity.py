@@ -67,6 +67,7 @@ ON_TWO = ["all-sgd", "qlora-adamw", "dora-sgd", "mixed-untied", "checkpoint", "l
 ON_THREE = ["accumulation", "two-streams"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "backend", "names"),
     [

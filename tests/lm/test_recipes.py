@@ -89,6 +89,7 @@ def test_ranks_sample_answers_of_different_lengths():
     assert answers(3, endless[0][1]) == [endless[0][:2], endless[1]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["dpo", "distil"])
 def test_example_learns_and_saves(name, tmp_path):
     model = write_model(tmp_path / "model", num_hidden_layers=2)

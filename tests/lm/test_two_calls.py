@@ -63,6 +63,7 @@ def peak(loss, stage, kind):
         return min(peaks[1:])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["all", "lora"])
 def test_textbook_dpo_takes_about_the_memory_of_joined_rows(kind):
     ours = peak(textbook, 3, kind)
@@ -71,6 +72,7 @@ def test_textbook_dpo_takes_about_the_memory_of_joined_rows(kind):
     assert ours <= 1.15 * together and ours < plain
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [slow("all"), "lora"])
 def test_so_it_does_with_an_embedding_of_several_pieces(kind, monkeypatch):
     monkeypatch.setitem(globals(), "llama", lambda: models.llama(6, 256, vocab=49152))
@@ -79,6 +81,7 @@ def test_so_it_does_with_an_embedding_of_several_pieces(kind, monkeypatch):
     assert ours <= 1.15 * together
 
 
+@pytest.mark.long
 def test_the_check_notices_heads_that_wait_for_the_other_calls(monkeypatch):
     monkeypatch.setattr(BackwardPass, "call_begins", lambda _: None)
     assert peak(textbook, 3, "lora") > 1.15 * peak(joined, 3, "lora")

@@ -109,6 +109,7 @@ GRADIENTS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [n if n == "rare" else slow(n) for n in GRADIENTS])
 def test_long_runs_do_not_stall(name, tmp_path):
     got, want = (

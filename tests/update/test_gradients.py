@@ -334,6 +334,7 @@ def on_a_real_rank():
     return cluster.verdicts(cases, lambda _, case: case[0](case[1]))
 
 
+@pytest.mark.long
 def test_compiled_steps_on_real_ranks_clip_skip_and_catch(tmp_path):
     for results in cluster.launch(2, on_a_real_rank, tmp_path, deadline=550):
         assert list(results.values()) == [None] * 15, results

@@ -84,14 +84,15 @@ def measured(model, tokens, sharded):
     return mx.get_peak_memory() - before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "changes"), [("gpt_oss", {}), ("gemma3_text", {"sliding_window": 100})]
 )
 def test_twice_the_row_takes_about_twice_the_memory(name, changes):
     model = build(name, **changes).train()
-    ours, stocks = (
-        measured(model, 2048, own) / measured(model, 1024, own) for own in (True, False)
-    )
+    # A shorter row has too few chunks to fill MLX's queue, so its peak would follow the timing.
+    ours = measured(model, 4096, True) / measured(model, 2048, True)
+    stocks = measured(model, 2048, False) / measured(model, 1024, False)
     assert ours <= 2.2 < stocks
 
 

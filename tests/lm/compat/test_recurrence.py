@@ -111,6 +111,7 @@ def peak_of(rule, tokens):
     return mx.get_peak_memory() - before
 
 
+@pytest.mark.long
 def test_backward_keeps_far_less_than_a_state_a_token():
     state_bytes = sample(1, width=64)[5].nbytes
     assert peak_of(LOOP, 128) > 128 * state_bytes

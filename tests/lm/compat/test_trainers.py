@@ -85,6 +85,7 @@ def mlx_lm_on_a_real_rank():
     return compare(runs, [*(("train", stage) for stage in (1, 2, 3)), ("sharded_lm.train", 3)])
 
 
+@pytest.mark.long
 def test_release_of_mlx_lm_equals_reference(tmp_path, record_property):
     version = metadata.version("mlx-lm")
     for results in cluster.launch(2, mlx_lm_on_a_real_rank, tmp_path, deadline=500):

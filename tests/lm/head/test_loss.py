@@ -178,6 +178,7 @@ def skip_blocks(model):
         block.__class__ = type("Skip", (type(block),), {"__call__": lambda _, x, *a, **k: x})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("training", [True, False])
 def test_at_2048_tokens_it_adds_less_than_a_quarter_of_the_logits(training, monkeypatch):
     monkeypatch.undo()

@@ -159,6 +159,7 @@ def logits_arrays_added(words, width, dtype):
     return added
 
 
+@pytest.mark.long
 def test_each_adds_at_most_half_of_the_logits(tmp_path):
     if ON_STANDIN:
         sizes, env = (32000, 1024, "bfloat16"), SKIPPING | {"MLX_STANDIN_DELAY": "0.001"}

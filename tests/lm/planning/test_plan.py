@@ -89,7 +89,6 @@ def test_text_shows_every_part_at_the_datas_longest_batch(tmp_path, capsys):
     assert re.search(r"\n  --zero-stage [12] --batch-size 4 --memory-budget [\d.]+GB\n", text)
 
 
-@pytest.mark.parametrize("config", [{}, {"quantization": {"group_size": 32, "bits": 4}}])
 def test_the_longest_row_is_found_among_longer_ones_that_have_no_target(tmp_path):
     model = write_model(tmp_path / "model")
     rows = [("a", "b")] * 2000 + [("lamp " * 900, "b")] * 60 + [("a", "lamp " * 60)]
@@ -100,6 +99,7 @@ def test_the_longest_row_is_found_among_longer_ones_that_have_no_target(tmp_path
     assert 60 < Workload.of(args, Outline(args)).longest < 800
 
 
+@pytest.mark.parametrize("config", [{}, {"quantization": {"group_size": 32, "bits": 4}}])
 def test_a_config_alone_gives_the_same_plan(config, tmp_path):
     model = write_model(tmp_path, torch_dtype="bfloat16", **config)
     args = options(model / "config.json", "--num-layers 2 --max-seq-length 64")

@@ -102,6 +102,7 @@ def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
     assert 16 <= tight.set_up.fold < 256 and tight.peak_bytes * MARGIN <= least
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("tokens", "tile"), [(64, 64), slow(512, 256)])
 def test_one_fold_is_chosen_where_a_sum_of_gradients_would_not_fit(deep, tokens, tile):
     job = f"{FULL} --batch-size 2 --max-seq-length {tokens + 1} --grad-accumulation-steps 2"
@@ -143,6 +144,7 @@ def planned(model, more, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_the_answer_comes_first_and_other_ways_follow(deep, capsys):
     text = planned(deep, "--memory 1GB,2GB --tflops 0.01,0.03 --link wifi", capsys)
     answer, others, _ = text.partition("Other ways:")

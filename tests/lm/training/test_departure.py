@@ -66,6 +66,7 @@ def last_words(model, folder, leaver, iteration, leave):
     return [line for line in lines if line and not line.startswith(usual)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("leave", [die, slow(die_after_the_next_meeting)])
 def test_the_survivor_gives_one_message_whose_command_resumes_alone(
     leave, model, tmp_path, monkeypatch, capsys

@@ -127,6 +127,7 @@ def test_the_comparison_notices_another_beta(job):
         assert_same_weights(weights(job()), want, start)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loses_the_file", [False, True])
 def test_a_resumed_run_keeps_its_reference(loses_the_file, job, capsys):
     out = job("--fine-tune-type full --iters 3")
@@ -149,6 +150,7 @@ def test_a_resume_from_other_starting_weights_or_with_another_objective_is_refus
     assert (out / reference.FILE).read_text() == before
 
 
+@pytest.mark.long
 def test_reports_the_test_and_the_plot_show_margins_and_the_share_ranked_rightly(job, capsys):
     out = job("--iters 6 --batch-size 5 --test --keep-best", ranks=2)
     said, last = capsys.readouterr().out, metrics(out)[-1]

@@ -168,6 +168,7 @@ def test_going_on_from_a_file_in_the_same_folder_keeps_the_earlier_run(stage, co
     assert raw(out / "adapters.safetensors") != first
 
 
+@pytest.mark.long
 def test_only_a_model_with_batch_norm_hears_of_it(command, tmp_path, capsys, recwarn):
     for iters in (1, 2):
         command(f"--iters {iters} --resume", ranks=2)
@@ -199,6 +200,7 @@ def test_the_clear_cache_threshold_reaches_the_trainer(threshold, clears, comman
     assert (thresholds[-1] == 0) == clears
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "offload"), [("lora", "frozen"), ("full", "all"), ("dora", "all --lean-state")]
 )

@@ -45,6 +45,7 @@ def assert_as_unfolded(kind, stage, folder, **keywords):
         assert_same_run(got, want)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "stage", "more"),
     [("all", 2, {}), ("all", 3, {"offload": "all", "shares": [1, 2]}), ("qlora", 3, {})],
@@ -72,6 +73,7 @@ def on_a_real_rank():
     assert_same_run(trained("all", 3, "."), trained("all", 1, ".", keywords={}))
 
 
+@pytest.mark.long
 def test_on_real_ranks(tmp_path):
     cluster.launch(2, on_a_real_rank, tmp_path)
 
@@ -98,6 +100,7 @@ def test_a_float16_models_micro_batches_keep_their_weights(tmp_path):
     assert norm(TILES) == pytest.approx(norm({}), rel=0.01)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("more", ["", "--row-shares 1,2 --batch-size 3"])
 def test_a_resumed_command_with_empty_rows_equals_the_unfolded_one(more, command, model, tmp_path):
     mx.disable_compile()
@@ -135,6 +138,7 @@ def moved(monkeypatch):
     return counts
 
 
+@pytest.mark.long
 def test_eight_micro_batches_move_what_one_does(moved, tmp_path):
     def in_an_update(accumulation, tile_tokens):
         totals = []

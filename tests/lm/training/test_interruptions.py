@@ -221,6 +221,7 @@ def assert_survives(rank, mishap, argv, straight, folder):
     assert_resumes(folder, argv, straight)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "seed", [pytest.param(s, marks=pytest.mark.slow) if s else s for s in range(50)]
 )
@@ -245,6 +246,7 @@ def test_a_kill_before_each_change_to_the_disk_in_the_last_save_loses_nothing(
         assert_survives(0, ("disk", moment), argv, straight, tmp_path / str(moment))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rank", "number"),
     [
@@ -262,6 +264,7 @@ def test_a_signal_on_one_rank_stops_all_at_the_next_update(rank, number, argv, s
     assert_resumes(tmp_path, argv, straight)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["pipe", slow("terminal")])
 def test_a_run_that_cannot_print_saves_and_stops(kind, argv, straight, tmp_path):
     succeed(tmp_path, argv, {0: (kind, 2)})

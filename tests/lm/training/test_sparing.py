@@ -144,6 +144,7 @@ def under_a_low_plan(flags):
     lora.run(flags)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("sizes", "more", "said"),
     [
