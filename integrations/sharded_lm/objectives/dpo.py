@@ -5,6 +5,7 @@ A pair's *gap* is the log-probability of its chosen answer less that of its reje
 """
 
 import hashlib
+import math
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
 
@@ -15,6 +16,9 @@ from sharded_lm.head.batch import MicroBatch
 from sharded_lm.head.per_token import target_logprobs
 from sharded_lm.objectives.base import Objective, Sums
 from sharded_lm.rows.sequence import Bundle, Row
+
+# The scores of the reference itself. Computed, they would rank its pairs by rounding errors.
+AT_THE_START = {"loss": math.log(2), "margin": 0.0, "accuracy": 0.0}
 
 
 class Dpo(Objective):

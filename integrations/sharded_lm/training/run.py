@@ -18,7 +18,7 @@ from sharded_lm.compat.trainer import Trainer
 from sharded_lm.head.split import why_not_together
 from sharded_lm.inputs.checks import check_row_shares
 from sharded_lm.objectives.base import Objective
-from sharded_lm.objectives.dpo import Dpo
+from sharded_lm.objectives.dpo import AT_THE_START, Dpo
 from sharded_lm.objectives.sft import Sft
 from sharded_lm.planning.set_up import Choice
 from sharded_lm.planning.whole_run import wear_warning
@@ -297,7 +297,7 @@ class Run:
 
     def _validate(self, feed: Feed, reports: Reports, iteration: int) -> None:
         began = time.perf_counter()
-        scores = feed.validate()
+        scores = AT_THE_START if self._start and not iteration else feed.validate()
         reports.validated(iteration, scores, time.perf_counter() - began)
         if self.settings.keep_best:
             self.output.keep_if_best(iteration, scores["loss"], self._valid_digest)

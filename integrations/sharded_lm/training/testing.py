@@ -2,7 +2,6 @@
 
 import gc
 import json
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ from mlx.nn import Module
 
 from sharded_lm.inputs.errors import InputError
 from sharded_lm.objectives.choose import objective_of
-from sharded_lm.objectives.dpo import Dpo
+from sharded_lm.objectives.dpo import AT_THE_START, Dpo
 from sharded_lm.rows import order
 from sharded_lm.rows.layout import Layout, rows_by_rank
 from sharded_lm.rows.sizes import Prices
@@ -75,8 +74,8 @@ class Test:
             if isinstance(self._objective, Dpo) and not self._objective.reference:
                 pairs = batcher.bundles(self._split, self._rows)
                 self._objective.reference = reference.computed(batcher, pairs)
-                if pairs:  # Beside itself, a model has no margin.
-                    return {"loss": math.log(2), "margin": 0.0, "accuracy": 0.0}
+                if pairs:
+                    return AT_THE_START
             return batcher.scores(self._split, self._rows)
 
 

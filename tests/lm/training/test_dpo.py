@@ -170,7 +170,7 @@ def test_the_reference_is_the_start_of_this_very_run(job, tmp_path, capsys):
     with pytest.warns(RuntimeWarning, match="has the scale"):
         out = job(f"--iters 1 --resume-adapter-file {start} -c {tmp_path / 'scale.yaml'} --test")
         (row,) = metrics(out)
-        assert row["validations"]["0"] == pytest.approx(math.log(2), abs=1e-4)
+        assert row["loss"] == pytest.approx(math.log(2), abs=1e-4)
         capsys.readouterr()
         only_tests = [word for word in job.argv("--test") if word != "--train"]
         lora.run(only_tests)

@@ -36,6 +36,10 @@ def flops_over_those_needed(folder, kind, more=""):
     """As a plan counts an update's products, for Qwen3-4B's shape."""
     popular.write_config(folder, popular.MODELS["Qwen3-4B"] | popular.FOUR_BITS)
     popular.write_rows(folder, popular.lengths_of(kind, 8), *popular.ROWS[kind][2:])
+    if "dpo" in more:
+        rows = map(json.loads, (folder / "train.jsonl").read_text().splitlines())
+        pairs = [r | {"chosen": r["completion"], "rejected": r["completion"][::-1]} for r in rows]
+        (folder / "train.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     flags = f"--model {folder} --data {folder} --ranks 1 --mask-prompt --num-layers -1 --iters 2"
     slow = Speeds.of_a_mac(1e-12)
     rates = {
@@ -57,9 +61,12 @@ def flops_over_those_needed(folder, kind, more=""):
 
 
 @pytest.mark.skipif(mx.default_device() == mx.cpu, reason="A CPU computes the masked scores too")
-@pytest.mark.parametrize("kind", popular.ROWS)
-def test_an_updates_flops_are_those_of_its_distinct_tokens(kind, tmp_path):
-    assert 1 <= flops_over_those_needed(tmp_path, kind) <= 1.15
+@pytest.mark.parametrize(
+    ("kind", "more"), [*((kind, "") for kind in popular.ROWS), ("chats", "--objective dpo")]
+)
+def test_an_updates_flops_are_those_of_its_distinct_tokens(kind, more, tmp_path):
+    print(ratio := flops_over_those_needed(tmp_path, kind, more))
+    assert 1 <= ratio <= 1.15
 
 
 def rows_of(lengths, shared=0):
