@@ -71,6 +71,8 @@ def train(which, *flags):
 
     if "MLX_STANDIN_SKIP_ABOVE" in os.environ:
         skip_checks()
+        # The stand-in's memory, and not what happens to be free on this machine.
+        flags += ("--memory-budget", METAL["MLX_STANDIN_MEMORY"]) * (which == "ours")
     # Both commands start their trainer by making its display.
     starts, display = [], trainer.TrainUI
     trainer.TrainUI = lambda *a, **k: starts.append(time.perf_counter()) or display(*a, **k)
@@ -114,7 +116,7 @@ def on_metal(folder, names):
         print(f"| {name} | {stock[0]:.0f} | {ours[0]:.0f} | {ratios} | {peaks} |", flush=True)
 
 
-def on_unlike_ranks(folder, updates=6):
+def on_unlike_ranks(folder, updates=3):
     """LoRA from the disk. Each rank by itself, and then both."""
     job = shaped("chats", 16 * updates, "Qwen3-0.6B")
     flags = f"{inputs(job, folder)} --batch-size 16 --iters {updates} --offload frozen"
