@@ -72,8 +72,14 @@ def tree_map_makes_plain_tuples(patch):
     patch.setattr(probes, "tree_map", lambda function, tree: tuple(map(function, tree)))
 
 
+def with_arrays_that(patch, **methods):
+    """From Python 3.15 on, `mx.array` itself cannot be patched."""
+    changed = {"array": type("array", (mx.array,), methods)}
+    patch.setattr(probes, "mx", SimpleNamespace(**vars(mx) | changed))
+
+
 def assignment_writes_into_the_buffer(patch):
-    patch.setattr(mx.array, "__setitem__", lambda a, key, value: np.asarray(a).put(key, value))
+    with_arrays_that(patch, __setitem__=lambda a, key, value: np.asarray(a).put(key, value))
 
 
 def seeds_are_mixed(patch):
@@ -91,7 +97,7 @@ def the_random_state_is_a_copy(patch):
 
 
 def slices_copy(patch):
-    wrap(patch, mx.array, "__getitem__", lambda real, array, key: real(array, key) + 0)
+    with_arrays_that(patch, __getitem__=lambda array, key: mx.array.__getitem__(array, key) + 0)
 
 
 def depends_copies(patch):
