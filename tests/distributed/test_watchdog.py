@@ -73,6 +73,7 @@ def test_a_suspended_rank_is_reported_with_the_step_and_the_stack(backend, tmp_p
     assert "in train_until_fault" in waiting.output
 
 
+@pytest.mark.long
 @on_each_backend
 def test_a_rank_suspended_inside_a_step_is_reported(backend, tmp_path):
     waiting, _ = survivors(tmp_path, backend, "SIGSTOP", inside=True)
@@ -88,6 +89,7 @@ def test_a_killed_rank_is_reported(backend, inside, tmp_path):
         assert f"one of ranks {1 - rank}, 2" in outcome.output
 
 
+@pytest.mark.long
 def test_an_exception_on_one_rank_ends_the_others_long_before_the_timeout(tmp_path):
     *others, failed = survivors(tmp_path, "ring", "exception", timeout=3600, count=3)
     assert "sharded-optim: rank 2 stops: KeyError: 'no such column'" in failed.output
@@ -95,6 +97,7 @@ def test_an_exception_on_one_rank_ends_the_others_long_before_the_timeout(tmp_pa
         assert f"Rank {rank} lost one of ranks {1 - rank}, 2 at a training step" in outcome.output
 
 
+@pytest.mark.long
 @on_each_backend
 def test_an_exception_inside_a_step_ends_a_launched_job_long_before_the_timeout(backend, tmp_path):
     """The others are inside a graph. The failed rank exits, and the launcher ends them."""

@@ -317,6 +317,7 @@ def with_a_wrong_rate(dtype, rate):
     return compare(case, ["--learning-rate", str(rate * learning_rate(case))])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("dtype", "rate"), [("float32", 1.002), slow("bfloat16", 1.25)])
 def test_the_comparison_notices_steps_of_the_wrong_size(dtype, rate, tmp_path):
     ((_, share),) = cluster.launch(1, with_a_wrong_rate, tmp_path, dtype, rate)

@@ -70,6 +70,7 @@ def test_a_batch_with_no_target_counts_for_nothing(accumulation, iters, tmp_path
     assert got.losses[0] == pytest.approx(want.losses[0])  # Of the first validation.
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("shares", "stage"), [([1, 3], 3), ([3, 1, 1], 1)])
 def test_row_shares_give_the_update_of_the_whole_batch_on_one_machine(shares, stage, tmp_path):
     def run(stage, folder, train=None):

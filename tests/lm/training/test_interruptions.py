@@ -272,6 +272,7 @@ def test_a_run_that_cannot_print_saves_and_stops(kind, argv, straight, tmp_path)
     assert_resumes(tmp_path, argv, straight)
 
 
+@pytest.mark.long
 def test_a_live_folder_is_locked_and_a_dead_runs_is_not(argv, straight, tmp_path):
     with Forked(2, tmp_path, on_a_rank, argv, {1: ("hang", 3)}) as ranks:
         ranks.wait_for(1, "hanging")

@@ -201,6 +201,7 @@ def test_the_comparison_notices_new_masks(tmp_path, monkeypatch):
         assert_same_weights(got.weights, want.weights, want.start)
 
 
+@pytest.mark.long
 def test_the_automatic_choice_takes_leaner_passes_with_the_same_result(command, tmp_path, capsys):
     rows = [{"text": f"{'~^|' * (40 - n)} {n}"} for n in range(4)]
     flags = f"{FULL} --batch-size 4 --iters 1 --learning-rate 1"
