@@ -12,9 +12,10 @@ from mlx_lm.tuner.trainer import default_loss
 from sharded_lm import lora, plan
 from sharded_lm.compat.attention import attention_that_trains
 from sharded_optim import ShardedOptimizer
-from tests.support import models
+from tests.support import models, textbook
 from tests.support.marks import needs_standin
 from tests.support.parity import assert_same_weights, read_files
+from tests.support.planning import peak
 from tests.support.tiny_model import DATA, write_model
 from tests.zoo.configs import build
 
@@ -30,7 +31,7 @@ GPT_OSS = LLAMA | {"model_type": "gpt_oss", "num_local_experts": 2, "num_experts
     [(GPT_OSS, 64, "attention sinks"), (LLAMA, 9, "logsumexp")],
     ids=["sinks", "short rows"],
 )
-def test_the_command_trains_as_stock_does_with_the_switch(
+def test_the_command_trains_as_the_textbook_does_with_the_switch(
     config, length, refusal, tmp_path, monkeypatch
 ):
     model = write_model(tmp_path / "model", **config)
@@ -41,19 +42,18 @@ def test_the_command_trains_as_stock_does_with_the_switch(
         more = [str(iters), "--adapter-path", str(tmp_path / name)]
         monkeypatch.setattr("sys.argv", ["mlx_lm.lora", *flags.split(), *more])
         stock.main()
-        return read_files(tmp_path / name)["adapters.safetensors"][1]
 
     lora.run([*flags.split(), "2", "--zero-stage", "3", "--adapter-path", str(tmp_path / "ours")])
     assert mx.config.get(SWITCH, 0) == 0
     with mx.config.scoped_update(**{SWITCH: 1}):
-        start, want = run_stock(0, "start"), run_stock(2, "stock")
+        start, want, _ = textbook.command([*flags.split(), "2"])
     assert_same_weights(read_files(tmp_path / "ours")["adapters.safetensors"][1], want, start)
     with pytest.raises(RuntimeError, match=refusal):
         run_stock(1, "refused")
 
 
 def test_other_runs_keep_the_fused_path():
-    with attention_that_trains(models.llama(width=128), max_seq_length=10):
+    with attention_that_trains(models.llama(width=128), max_seq_length=10, sharded=True):
         assert mx.config.get(SWITCH, 0) == 0
 
 
@@ -61,14 +61,10 @@ def test_the_plan_counts_the_scores_of_a_model_with_sinks(tmp_path):
     model = write_model(tmp_path, **GPT_OSS, sliding_window=4096)
     flags = f"--model {model} --ranks 1 --batch-size 1 --num-layers 2 --max-seq-length 513"
 
-    def peak():
-        args = plan.parse(flags.split())
-        return peak(args, 3)
-
-    planned = peak()
+    planned = peak(plan.parse(flags.split()), 3)
     assert mx.config.get(SWITCH, 0) == 0
     with mx.config.scoped_update(**{SWITCH: 1}):
-        assert planned == peak()
+        assert planned == peak(plan.parse(flags.split()), 3)
 
 
 def with_sinks():

@@ -20,7 +20,7 @@ from sharded_lm.planning.planner import MARGIN, Planner
 from sharded_lm.rows.batch import micro_batch
 from sharded_lm.rows.layout import Layout
 from sharded_lm.rows.sequence import Sequence
-from sharded_lm.rows.sizes import Prices, histories_of
+from sharded_lm.rows.sizes import _PRICE_OF_A_PASS, Prices, histories_of
 from sharded_lm.training import steering
 from sharded_lm.training.lower import LowerOutputs
 from sharded_optim.integration import Cluster, Speeds, sparing_repeats
@@ -201,6 +201,8 @@ def test_rows_follow_the_ranks_speeds_as_they_change(command, monkeypatch):
     monkeypatch.setattr(Layout, "deal", noting)
     monkeypatch.setattr(steering, "probe_speed", speed)
     monkeypatch.setattr(steering, "PROBE_BYTES", -1)
+    # On a GPU, rows as short as these would not be worth another pass.
+    monkeypatch.setitem(_PRICE_OF_A_PASS, mx.gpu, _PRICE_OF_A_PASS[mx.cpu])
     monkeypatch.setattr(steering, "_SECONDS_BETWEEN_PROBES", 0)
     mx.disable_compile()
     flags = "--batch-size 12 --iters 7 --zero-stage 2 --val-batches 0"
