@@ -194,13 +194,12 @@ def test_longrope_leaves_with_the_factors_that_it_was_tuned_with(tmp_path, monke
         export(tmp_path, "peft")
 
 
-def test_a_scaling_that_mlx_lm_passes_over_is_refused(tmp_path, monkeypatch, capsys):
+def test_a_scaling_that_mlx_lm_passes_over_is_refused(tmp_path, monkeypatch):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
     monkeypatch.setitem(CONFIGS, "qwen3_moe", CONFIGS["qwen3_moe"] | {"rope_scaling": yarn})
     tune(utils.load_model(publish("qwen3_moe", tmp_path / "base"))[0], tmp_path / "run")
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="passes over the yarn scaling"):
         export(tmp_path, "transformers")
-    assert "passes over the yarn scaling" in capsys.readouterr().err
 
 
 def bits_for(path, _):
