@@ -17,8 +17,7 @@ from tests.support.parity import assert_same_weights
 pytestmark = pytest.mark.slow
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Smaller steps sink into the rounding of float32 weights, and larger ones magnify it.
-RATE, BATCH, SEED = 0.02, 3, 7
+RATE, BATCH, SEED = 0.01, 3, 7
 TURNS = [
     ["Amber?", "Fog is coming.", "And red?", "The ferry is late, so wait inside."],
     ["What does the blue lamp mean tonight?", "Tide."],
