@@ -14,8 +14,9 @@ from mlx.nn import Module
 from sharded_lm.head.batch import MicroBatch
 from sharded_lm.objectives.base import Objective, Sums
 from sharded_lm.rows.batch import micro_batch
-from sharded_lm.rows.layout import Layout
+from sharded_lm.rows.layout import Layout, rows_by_rank
 from sharded_lm.rows.sequence import Bundle
+from sharded_lm.rows.sizes import Prices
 from sharded_lm.rows.split import Rows
 from sharded_lm.training.lower import LowerOutputs
 from sharded_optim.integration import Cluster, progress, sparing_repeats
@@ -23,6 +24,15 @@ from sharded_optim.integration import Cluster, progress, sparing_repeats
 _READING = "reading rows"
 # Means over some rows, by name. "loss" is one of them.
 Scores = dict[str, float]
+
+
+def layout_without_a_plan(
+    model: Module, cluster: Cluster, args: Any, row_shares: Items[float] | None
+) -> Layout:
+    """All ranks. A micro-batch has at most a rank's share of `args.batch_size` rows."""
+    shares = row_shares or [1] * cluster.size
+    rows = rows_by_rank(args.batch_size, shares)
+    return Layout(Prices.agreed(model, cluster), args.max_seq_length, shares, rows)
 
 
 class Batcher:

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mlx_lm.tuner import trainer
@@ -23,11 +23,10 @@ from sharded_lm.objectives.sft import Sft
 from sharded_lm.planning.set_up import Choice
 from sharded_lm.planning.whole_run import wear_warning
 from sharded_lm.rows import order
-from sharded_lm.rows.layout import Layout, rows_by_rank
-from sharded_lm.rows.sizes import Prices
+from sharded_lm.rows.layout import Layout
 from sharded_lm.rows.split import Rows
 from sharded_lm.training import display
-from sharded_lm.training.batcher import Batcher
+from sharded_lm.training.batcher import Batcher, layout_without_a_plan
 from sharded_lm.training.batches import USUAL_LOSSES, BatchFeed
 from sharded_lm.training.checkpointer import Checkpointer
 from sharded_lm.training.departure import telling_what_is_safe
@@ -165,13 +164,9 @@ class Run:
                 self._end()
 
     def _layout(self) -> Layout:
-        args, choice, handle = self.args, self.settings.choice, self.handle
-        shares = self.settings.row_shares or [1] * self.cluster.size
-        layout = Layout(
-            Prices.agreed(self.model, self.cluster),
-            args.max_seq_length,
-            shares,
-            rows_by_rank(args.batch_size, shares),
+        choice, handle = self.settings.choice, self.handle
+        layout = replace(
+            layout_without_a_plan(self.model, self.cluster, self.args, self.settings.row_shares),
             may_split=not (handle.has_placeholders or handle.moves_in_each_pass()),
         )
         return choice.applied_to(layout) if choice else layout

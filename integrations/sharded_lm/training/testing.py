@@ -14,11 +14,9 @@ from sharded_lm.inputs.errors import InputError
 from sharded_lm.objectives.choose import objective_of
 from sharded_lm.objectives.dpo import AT_THE_START, Dpo
 from sharded_lm.rows import order
-from sharded_lm.rows.layout import Layout, rows_by_rank
-from sharded_lm.rows.sizes import Prices
 from sharded_lm.rows.split import Rows
 from sharded_lm.training import display, outcome, reference
-from sharded_lm.training.batcher import Batcher, Scores
+from sharded_lm.training.batcher import Batcher, Scores, layout_without_a_plan
 from sharded_lm.training.folder import CONFIG
 from sharded_lm.training.run import Run
 from sharded_optim import shard
@@ -64,9 +62,7 @@ class Test:
         args, stage = self._args, self._keywords["stage"]
         if stage in (3, "auto") or self._keywords["offload"] != "none":
             _shard(model, self._keywords, self._may_offload, self._insists)
-        shares = args.row_shares or [1] * self._cluster.size
-        prices, rows = Prices.agreed(model, self._cluster), rows_by_rank(args.batch_size, shares)
-        layout = Layout(prices, args.max_seq_length, shares, rows)
+        layout = layout_without_a_plan(model, self._cluster, args, args.row_shares)
         return Batcher(model, self._cluster, self._objective, layout)
 
     def _scores(self, batcher: Batcher) -> Scores:
