@@ -36,8 +36,7 @@ def of_memory(planner: Planner, set_up: SetUp, kept: Collection[str] = ()) -> di
         "attention": (peak.attention, "max_seq_length"),
         "the logits": (peak.logits, "tile_tokens"),
     }
-    part = max(parts, key=lambda name: parts[name][0])
-    return {"part": part, "bytes": parts[part][0], "key": parts[part][1]}
+    return _largest(parts)
 
 
 def of_time(choice: Choice) -> dict[str, Any]:
@@ -57,6 +56,11 @@ def of_writes(planner: Planner, choice: Choice, run: WholeRun) -> dict[str, Any]
         ),
         "scratch files": (run.space, "offload_dir"),
     }
+    return _largest(parts)
+
+
+def _largest(parts: dict[str, tuple[int, str]]) -> dict[str, Any]:
+    """Each part has its bytes, and the key that changes them."""
     part = max(parts, key=lambda name: parts[name][0])
     return {"part": part, "bytes": parts[part][0], "key": parts[part][1]}
 

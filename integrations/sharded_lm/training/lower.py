@@ -96,9 +96,9 @@ class LowerOutputs:
         for row, sequence in zip(np.asarray(mx.contiguous(output).view(mx.uint8)), sequences):
             own = row[: len(sequence) - 1].reshape(-1).data
             try:
-                if _key(sequence) not in self._entries:
+                if (key := _key(sequence)) not in self._entries:
                     os.pwrite(self._file, own, self._end)
-                    self._entries[_key(sequence)] = _Entry(self._end, len(own), zlib.crc32(own))
+                    self._entries[key] = _Entry(self._end, len(own), zlib.crc32(own))
                     self._end += len(own)
             except OSError as error:
                 # The run's saves need the space more.

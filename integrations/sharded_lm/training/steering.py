@@ -31,7 +31,7 @@ class Steering:
         handle: Handle,
         batcher: Batcher,
         choice: Choice | None,
-        fold: float,
+        fold: int,
         recomputes: bool,
         follows_speeds: bool,
     ) -> None:
@@ -113,7 +113,7 @@ class Steering:
     def _take_smaller_passes(self, factor: float) -> None:
         assert self._choice is not None
         layout = self._batcher.layout
-        self.fold = max(1, math.ceil(self.fold / factor)) if math.isfinite(self.fold) else 1
+        self.fold = max(1, math.ceil(self.fold / factor))
         rows = [max(1, int(rows / factor)) for rows in layout.rows]
         loads = [load / min(factor, 4) for load in self._choice.loads]
         self._batcher.layout = replace(layout, rows=rows, most_loads=loads)
