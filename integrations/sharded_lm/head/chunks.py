@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from functools import partial
 
 import mlx.core as mx
-import mlx.nn as nn
 
+from sharded_lm.compat.softmax import losses_and_softmax
 from sharded_lm.head.twin import Head, Place
 from sharded_optim.integration import depends, paced, tile_tokens_of, with_vjp
 
@@ -135,11 +135,13 @@ def cross_entropy(logits: mx.array, targets: mx.array, dtype: mx.Dtype | None = 
         logits, targets = primals
         is_target = mx.equal(targets[..., None], mx.arange(logits.shape[-1]))
         weights = cotangents[0][..., None].astype(logits.dtype)
-        to_logits = (mx.softmax(logits, axis=-1, precise=True) - is_target) * weights
+        to_logits = (probabilities - is_target) * weights
         return [to_logits, mx.zeros_like(targets)]
 
     logits = without_underflow(logits)
-    each = nn.losses.cross_entropy(logits.astype(dtype or logits.dtype), targets)
+    each, probabilities = losses_and_softmax(mx.stop_gradient(logits), targets)
+    if dtype not in (None, logits.dtype):
+        each, _ = losses_and_softmax(logits.astype(dtype), targets)
     return with_vjp([logits, targets], [each.astype(mx.float32)], vjp)[0]
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx.nn import Module
 
 from sharded_lm.head.batch import MicroBatch, through_together
@@ -57,9 +56,7 @@ def total_loss(model: Module, batches: Sequence[MicroBatch], share: mx.array) ->
 
 
 def _plain_total(batch: MicroBatch, logits: mx.array) -> mx.array:
-    each = nn.losses.cross_entropy(batch.at_targets(logits)[0], batch.targets)
-    total: mx.array = (each.astype(mx.float32) * batch.weights).sum()
-    return total
+    return _total(batch.targets, batch.weights, batch.at_targets(logits)[0])
 
 
 def _total(targets: mx.array, weights: mx.array, logits: mx.array) -> mx.array:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 from mlx.nn import Module
 
+from sharded_lm.compat.softmax import logsumexp, softmax
 from sharded_lm.head.batch import MicroBatch, through_together
 from sharded_lm.head.chunks import Chunks, cross_entropy, joined, without_underflow
 from sharded_lm.head.split import Splitter, tell
@@ -105,7 +106,7 @@ def _kl(teachers: mx.array, students: mx.array) -> mx.array:
 
     def vjp(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> list[mx.array]:
         # In float32, because the two are nearly equal once the student has learned.
-        q, p = (mx.softmax(logits.astype(mx.float32), axis=-1) for logits in primals)
+        q, p = (softmax(logits.astype(mx.float32)) for logits in primals)
         to_students = (q - p) * cotangents[0][..., None]
         return [to_students.astype(primals[0].dtype), mx.zeros_like(primals[1])]
 
@@ -118,7 +119,7 @@ def _kl(teachers: mx.array, students: mx.array) -> mx.array:
 
 def _log_softmax(logits: mx.array) -> mx.array:
     wide = logits.astype(mx.float32)
-    return wide - mx.logsumexp(wide, axis=-1, keepdims=True)
+    return wide - logsumexp(wide)
 
 
 def _per_token(
