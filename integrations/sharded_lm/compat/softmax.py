@@ -28,7 +28,7 @@ def softmax(logits: mx.array) -> mx.array:
 
 
 def losses_and_softmax(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.array]:
-    """Each token's cross-entropy, and the probabilities. Both are lazy, and may share their sums."""
+    """Each token's cross-entropy, and the probabilities. Both are lazy, and may share sums."""
     if not _loses_terms(logits):
         return nn.losses.cross_entropy(logits, targets), softmax(logits)
     total = logsumexp(logits)
