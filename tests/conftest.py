@@ -45,6 +45,14 @@ def compiling():
     mx.enable_compile()
 
 
+@pytest.fixture(autouse=True)
+def sparing_on_tiny_rows(monkeypatch):
+    """On a GPU, rows as short as the tests' would keep mlx-lm's shapes, and spare nothing."""
+    from sharded_lm.rows.sizes import _PRICE_OF_A_SHAPE
+
+    monkeypatch.setitem(_PRICE_OF_A_SHAPE, mx.gpu, 0)
+
+
 @pytest.fixture
 def short_rows():
     """For a test that needs 8 tokens or fewer, which Metal's fused attention cannot train on.

@@ -50,7 +50,7 @@ JOBS = {
     "three epochs": shaped("chats", flags="--mask-prompt --grad-checkpoint", epochs=3),
     "full rows": Job("Qwen3-4B", [600] * 400, flags="--max-seq-length 513"),
     "a batch of one": shaped("chats", batch=1, flags=""),
-    "short rows": Job("Qwen3-0.6B", [50 + n % 21 for n in range(400)], flags="", epochs=4),
+    "short rows": Job("Qwen3-0.6B", [54] * 400, flags="", epochs=4),
 }
 
 

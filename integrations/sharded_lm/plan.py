@@ -1,6 +1,7 @@
 """The command `sharded_lm.plan`: will this run fit, and how long will it take?"""
 
 import contextlib
+import gc
 import json
 import sys
 import threading
@@ -87,6 +88,8 @@ def _showing_work() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if argv is None:
+        gc.freeze()  # Or the collector would walk all that was imported, after every trace.
     try:
         args = parse(argv)
         with _showing_work():

@@ -14,6 +14,7 @@ from .pieces import Tensor
 
 # Modules, module classes or path patterns such as "model.layers.*"; or a test of (path, module).
 Units = Sequence[Module | type | str] | Callable[[str, Module], bool]
+_BRANCHES = dict, list
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +53,13 @@ class Location(NamedTuple):
 
 def walk(node: Any, path: str = "", into: Callable[[Any], bool] = bool) -> Iterator[Location]:
     """All that `Module.parameters` visits, in its order."""
+    prefix, is_module = f"{path}." if path else "", isinstance(node, Module)
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-        if isinstance(node, Module) and str(key).startswith("_"):
+        if is_module and str(key).startswith("_"):
             continue
-        name = f"{path}.{key}" if path else str(key)
+        name = f"{prefix}{key}"
         yield Location(name, node, key, value)
-        if isinstance(value, dict | list) and into(value):
+        if isinstance(value, _BRANCHES) and into(value):
             yield from walk(value, name, into)
 
 

@@ -10,9 +10,11 @@ from ..plan.buckets import Plan
 
 # On a CPU: the empty nodes between the updates of two pieces. More saves no more memory.
 _EMPTY_NODES = 32
-# On a GPU each pause leaves it idle for a moment. So small pieces, such as those of adapters, go
-# together until they make up this share of the model, or a whole piece.
+# On a GPU each pause leaves it idle for a moment. So small pieces go together until they make
+# up this share of the model, or a whole piece.
 _SHARE_BETWEEN_PAUSES = 1 / 64
+# Where so little of the model's bytes is trained, the pauses would spare less than they cost.
+_SHARE_WITHOUT_PAUSES = 1 / 16
 
 
 class Pacing:
@@ -21,6 +23,8 @@ class Pacing:
     def __init__(self, plan: Plan) -> None:
         elements = sum(param.size for param in plan.params)
         self._between_pauses = min(PIECE_ELEMENTS / 2, elements * _SHARE_BETWEEN_PAUSES)
+        trained = sum(param.nbytes for param in plan.params if param.trainable)
+        self._is_little = trained <= _SHARE_WITHOUT_PAUSES * sum(p.nbytes for p in plan.params)
         self._previous: list[mx.array] = []
         self._since_pause = 0
 
@@ -28,8 +32,8 @@ class Pacing:
         """A link that is ready once the previous piece is updated."""
         (link,) = depends([mx.array(0)], [apply, *self._previous])
         on_cpu = mx.default_device().type == mx.cpu
-        is_first = not self._previous
-        if on_cpu or is_first or self._since_pause >= self._between_pauses:
+        is_due = not self._previous or self._since_pause >= self._between_pauses
+        if on_cpu or (is_due and not self._is_little):
             self._since_pause = 0
             return paced(link, _EMPTY_NODES)
         return link

@@ -14,6 +14,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from sharded_lm import lora
+from sharded_lm.rows.sizes import _PRICE_OF_A_SHAPE
 from tests.support import cluster, textbook
 from tests.support.marks import slow
 from tests.support.models import as_numpy
@@ -254,6 +255,7 @@ def worst(got, want, allowed):
 def compare(case, extra_flags=()):
     """On every rank. Rank 0 returns the worst tensor, and its share of the tolerance."""
     print(case, flush=True)
+    _PRICE_OF_A_SHAPE[mx.gpu] = 0  # Or rows as short as these would spare nothing on a GPU.
     folder = Path(f"{case.seed}{''.join(extra_flags)}")
     write_zoo_model(folder / "model", case.architecture, case.dtype, case.bits, TEMPLATE)
     rows = write_data(case, folder / "data")

@@ -15,9 +15,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from sharded_optim.integration import depends
+from sharded_optim.integration import depends, paced
 
 CHUNK = 256
+# MLX may queue the scores of so many chunks that see the whole row. More would not be linear in it.
+_CHUNKS_AT_ONCE = 2
 _FUSED_HEADS = (64, 72, 80, 96, 128, 192, 256)
 # A window travels to attention as text, as "causal" does. An array would be the row squared.
 _WINDOW = "window of "
@@ -100,11 +102,26 @@ class _Chunk:
         )
 
 
+def _pauses(chunks: Sequence[_Chunk], tokens: int) -> set[int]:
+    """The first queries of the chunks that wait until all earlier scores are freed."""
+    pauses, queued = set(), 0
+    for chunk in reversed(chunks):  # So that the largest have the same company in any row.
+        keys = chunk.keys.stop - chunk.keys.start
+        if queued + keys > _CHUNKS_AT_ONCE * tokens:
+            pauses.add(chunk.queries.stop)
+            queued = 0
+        queued += keys
+    return pauses
+
+
 def _in_chunks(arrays: dict[str, mx.array], chunks: Sequence[_Chunk], scale: float) -> Any:
     """Left alone, MLX would begin all the chunks at once. So each waits for the one before it."""
     names = list(arrays)
+    pauses = _pauses(chunks, arrays["keys"].shape[2])
 
     def parts_of(chunk: _Chunk, given: Sequence[mx.array], after: Sequence[mx.array]) -> Any:
+        if chunk.queries.start in pauses:
+            after = [paced(depends([mx.array(0)], after)[0])]
         return depends([a[chunk.part(name, a)] for name, a in zip(names, given)], after)
 
     def forward(*given: mx.array) -> mx.array:

@@ -14,6 +14,8 @@ from sharded_optim.integration import depends, paced, tile_tokens_of, with_vjp
 
 # Fewer tokens in a chunk would make the products slow, and more chunks would slow the tracing.
 _FEWEST_TOKENS = 96
+# A GPU is idle for a moment between two chunks, and takes about as long over fewer tokens.
+_TOKENS_ON_A_GPU = 256
 _MOST_CHUNKS = 32
 # With tiles, memory must not grow with the batch, so there are as many chunks as it takes.
 _CHUNKS_A_TILE = 4
@@ -48,7 +50,9 @@ class Chunks:
         """Where each chunk has the logits of several `models`, it is as many times smaller."""
         self._head = head
         self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
-        self._size = math.ceil(tokens / max(1, min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)))
+        on_gpu = mx.default_device() == mx.gpu
+        count = math.ceil(tokens / _TOKENS_ON_A_GPU) if on_gpu else tokens // _FEWEST_TOKENS
+        self._size = math.ceil(tokens / max(1, min(_MOST_CHUNKS, count)))
         self._tokens_at_once = tokens
         if tile_tokens := tile_tokens_of(head.model):
             self._size = min(self._size, max(_FEWEST_TOKENS, tile_tokens // _CHUNKS_A_TILE))
@@ -140,7 +144,7 @@ def cross_entropy(logits: mx.array, targets: mx.array, dtype: mx.Dtype | None = 
 
     logits = without_underflow(logits)
     each, probabilities = losses_and_softmax(mx.stop_gradient(logits), targets)
-    if dtype not in (None, logits.dtype):
+    if dtype is not None and dtype != logits.dtype:
         each, _ = losses_and_softmax(logits.astype(dtype), targets)
     return with_vjp([logits, targets], [each.astype(mx.float32)], vjp)[0]
 

@@ -3,8 +3,10 @@
 Rank 0 plans in a child process, because planning rehearses, and so takes over `mx.distributed`.
 """
 
+import gc
 import json
 import math
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -267,8 +269,10 @@ def _choose(
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or the collector would walk all that was imported, after every trace.
     try:
         reply = asdict(_choose(*json.load(sys.stdin)))
     except (ValueError, OSError) as error:
         reply = {"error": " ".join(str(error).split())}
-    print(f"\n{json.dumps(reply)}")
+    print(f"\n{json.dumps(reply)}", flush=True)
+    os._exit(0)  # The run is waiting, and need not wait for all this to be freed.

@@ -18,6 +18,9 @@ PAD = 32
 _WEIGHTS_A_BLOCK = 12
 # mlx-lm's few shapes are traced once each, so a batch leaves them only to spare this share.
 _WORTH_A_SHAPE = 0.1
+# On a GPU it must also spare so many tokens of a model this wide or narrower. The host has more
+# nodes to queue, and more steps to build, while the GPU is quick with so few.
+_PRICE_OF_A_SHAPE, _NARROW = {mx.gpu: 256, mx.cpu: 0}, 1024
 # Norms, rotations and the residual stream still work on padding.
 _PRICE_OF_A_PLACE = 0.04
 # What a pass more costs in tokens: its graph, its kernels' starts, and their smaller products.
@@ -65,6 +68,7 @@ class Prices:
     # Of a query and a key.
     pair: float
     start: float
+    shape: float = 0.0
 
     @classmethod
     def of(cls, model: Any) -> "Prices":
@@ -75,7 +79,8 @@ class Prices:
         blocks, device = len(getattr(model, "layers", ())) or 1, mx.default_device().type
         target = vocabulary / (_WEIGHTS_A_BLOCK * width * blocks)
         pair = _PRICE_OF_ATTENTION[device] / (_WEIGHTS_A_BLOCK * width)
-        return cls(spares, target, pair, _PRICE_OF_A_PASS[device])
+        shape = _PRICE_OF_A_SHAPE[device] * min(1, _NARROW / width) ** 2
+        return cls(spares, target, pair, _PRICE_OF_A_PASS[device], shape)
 
     @classmethod
     def agreed(cls, model: Any, cluster: Cluster) -> "Prices":
@@ -89,7 +94,8 @@ class Prices:
     def is_worth_a_shape(self, size: Size) -> bool:
         """Whether to compute only what is needed of it. Otherwise it keeps mlx-lm's shape."""
         needed = rounded_up(self.computed(size)) + self.target * rounded_up(size.targets)
-        return needed <= (1 - _WORTH_A_SHAPE) * size.places * (1 + self.target)
+        whole = size.places * (1 + self.target)
+        return whole - needed >= max(_WORTH_A_SHAPE * whole, self.shape)
 
     def load(self, size: Size) -> int:
         """A pass's memory grows with this: partly with its places, partly with what is computed."""

@@ -90,7 +90,6 @@ def measured(model, tokens, sharded):
 )
 def test_twice_the_row_takes_about_twice_the_memory(name, changes):
     model = build(name, **changes).train()
-    # A shorter row has too few chunks to fill MLX's queue, so its peak would follow the timing.
     ours = measured(model, 4096, True) / measured(model, 2048, True)
     stocks = measured(model, 2048, False) / measured(model, 1024, False)
     assert ours <= 2.2 < stocks

@@ -64,7 +64,8 @@ def flops_over_those_needed(folder, kind, more=""):
 @pytest.mark.parametrize(
     ("kind", "more"), [*((kind, "") for kind in popular.ROWS), ("chats", "--objective dpo")]
 )
-def test_an_updates_flops_are_those_of_its_distinct_tokens(kind, more, tmp_path):
+def test_an_updates_flops_are_those_of_its_distinct_tokens(kind, more, tmp_path, monkeypatch):
+    monkeypatch.undo()  # The real prices.
     print(ratio := flops_over_those_needed(tmp_path, kind, more))
     assert 1 <= ratio <= 1.15
 
@@ -82,6 +83,14 @@ def test_a_batch_computes_each_distinct_token_once_and_the_head_at_targets():
     assert (batch.distinct.places.size, batch.targets.size, batch.weights.sum()) == (288, 64, 63)
     full = micro_batch(rows_of([256] * 4), 2048, prices)
     assert full.distinct is None and full.places is None
+
+
+def test_on_a_gpu_a_narrow_model_keeps_mlx_lms_shape_unless_many_tokens_are_spared(monkeypatch):
+    monkeypatch.undo()  # The real prices.
+    prices = Prices.of(models.llama(1))
+    few, many = (micro_batch(rows_of([n, n, n, 3 * n]), 2048, prices) for n in (20, 200))
+    assert (few.distinct is None) == (mx.default_device() == mx.gpu)
+    assert many.distinct is not None
 
 
 def test_a_model_that_is_not_known_to_be_causal_computes_all_its_tokens():
