@@ -114,8 +114,7 @@ def _blocks(node: Any, path: str, total: int) -> Iterator[str]:
         inner = list(_blocks(value, name, total))
         is_block = isinstance(node, list) and isinstance(value, Module)
         wraps_the_blocks = isinstance(node, list) and len(node) == 1
-        looked_into = bool(inner) and (wraps_the_blocks or _size(value) > 0.75 * total)
-        if is_block and not looked_into:
+        if is_block and not (inner and (wraps_the_blocks or _size(value) > 0.75 * total)):
             yield name
         else:
             yield from inner

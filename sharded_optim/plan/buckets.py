@@ -153,9 +153,11 @@ class Bucket:
     def _find_moments(self, partition: Partition) -> dict[Kind, Layout]:
         groups: dict[Kind, list[Tensor]] = {}
         if self.rule and self.rule.needs != "tree":
+            shapes = {param.shape for param in self.params}
+            optimizer, dtype = self.rule.optimizer, self.master_dtype
+            states = {shape: state_of(optimizer, mx.zeros(shape, dtype)) for shape in shapes}
             for param in self.params:
-                like = mx.zeros(param.shape, self.master_dtype)
-                for key, value in state_of(self.rule.optimizer, like).items():
+                for key, value in states[param.shape].items():
                     tensor = Tensor(f"{param.name}/{key}", tuple(value.shape), value.dtype)
                     groups.setdefault(Kind(key, str(value.dtype)), []).append(tensor)
         return {kind: Layout(tensors, partition) for kind, tensors in groups.items()}

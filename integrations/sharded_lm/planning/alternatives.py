@@ -63,6 +63,16 @@ def _on(machines: list[int], planner: Planner) -> Way:
     return Way("fewer machines", machines, *advise(own, add_machines=False) or (own, None))
 
 
+def _could_spare_waits(choice: Choice, freed: int) -> bool:
+    """Whether enough of them could go, if so many bytes were free for weights that move now."""
+    times = choice.times
+    waiting = 1 - (times.compute + times.host) / times.total
+    # A unit that is kept is spared two moves. With more passes, larger ones may spare more.
+    if choice.passes == 1 and choice.set_up.offload == "frozen" and not choice.bytes_sent:
+        waiting *= min(1, 2 * freed / max(1, choice.bytes_read))
+    return waiting > 1 - _FASTER
+
+
 def _changes(base: Way) -> Iterator[Way]:
     """One change each, where there is much that it could spare."""
     assert base.choice is not None
@@ -71,7 +81,8 @@ def _changes(base: Way) -> Iterator[Way]:
     held = planner.costs(choice.set_up)
     state = held.held.masters + held.held.optimizer_state + held.disk.space
     may_round = not args.lean_state and args.master_dtype != "model"
-    if may_round and state > choice.peak_bytes / 10 and (waits or choice.set_up.tile_tokens):
+    is_large = state > choice.peak_bytes / 10
+    if may_round and is_large and (choice.set_up.tile_tokens or _could_spare_waits(choice, state)):
         lean, set_up = planner.changed(lean_state=True), choice.set_up
         if set_up.offload == "all":  # Only what is moved would change.
             written = lean.costs(set_up).disk.written
