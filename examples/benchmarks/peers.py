@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,20 +117,20 @@ def on_metal(folder, names):
         print(f"| {name} | {stock[0]:.0f} | {ours[0]:.0f} | {ratios} | {peaks} |", flush=True)
 
 
-def on_unlike_ranks(folder, updates=3):
-    """LoRA from the disk. Each rank by itself, and then both."""
-    job = shaped("chats", 16 * updates, "Qwen3-0.6B")
+def on_unlike_ranks(folder, updates=5):
+    """QLoRA from the disk. Each rank by itself, and then both."""
+    job = shaped("chats", 16 * updates)
     flags = f"{inputs(job, folder)} --batch-size 16 --iters {updates} --offload frozen"
-    own = f"{' '.join(command('ours', flags))} --num-layers -1"
+    own = " ".join(command("ours", flags))
     settings = " ".join(f"{name}={value}" for name, value in METAL.items())
 
     def seconds(hosts, speeds):
-        script = (
-            f"speeds=({speeds}); MLX_STANDIN_TFLOPS=${{speeds[${{MLX_RANK:-0}}]}} {settings} {own}"
-        )
+        speed = f"speeds=({speeds}); MLX_STANDIN_TFLOPS=${{speeds[${{MLX_RANK:-0}}]}}"
+        script = f"{speed} {settings} {own} --adapter-path {tempfile.mkdtemp(dir=folder)}"
         return json.loads(launch(hosts, ["bash", "-c", script], 900).rpartition(MARK)[2])[0]
 
-    fast, slow = seconds([Host()], "4"), seconds([Host()], "2")
+    with ThreadPoolExecutor() as pool:  # They mostly wait for their GPUs.
+        fast, slow = pool.map(seconds, [[Host()]] * 2, ["4", "2"])
     with slow_link("200mbit", "256kb") as hosts:
         both = seconds(hosts, "4 2")
     share = 1 / both / (1 / fast + 1 / slow)

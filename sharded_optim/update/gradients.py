@@ -126,7 +126,7 @@ class Update:
         arrays = [flat[param.name] for param in params]
         # If the trainer has averaged them, this rank's shard is a slice and need not travel.
         self._averaged = (
-            (self.plan.stage == 1 or not any(b.proxied for b in self.plan.buckets))
+            not self.plan.placeholders
             and self.comm.size > 1
             and self.comm.transport.has_summed(arrays[-1])
         )
