@@ -22,12 +22,17 @@ class _Reached(BaseException):
     """Stops the model's call with a block's output. No `except Exception` of a model sees it."""
 
 
-def count_skippable(model: Any) -> int:
-    """The frozen blocks at the bottom, if all that the rest needs of them is the last's output."""
+def count_unreached(model: Any) -> int:
+    """The frozen blocks at the bottom, which backward does not reach."""
     trained = [len(tree_flatten(block.trainable_parameters())) for block in model.layers]
     if sum(trained) != len(tree_flatten(model.trainable_parameters())):
-        return 0
-    lower = model.layers[: next((index for index, count in enumerate(trained) if count), 0)]
+        return 0  # The embedding may be among the rest.
+    return next((index for index, count in enumerate(trained) if count), 0)
+
+
+def count_skippable(model: Any) -> int:
+    """Those blocks, if all that the rest needs of them is the last's output."""
+    lower = model.layers[: count_unreached(model)]
     calls: list[int] = []
     outputs: dict[type, Any] = {}
 

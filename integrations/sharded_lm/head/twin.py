@@ -1,13 +1,13 @@
 """A model's own code for its head, on a copy that has no blocks."""
 
 import copy
-import typing
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
 import mlx.core as mx
 from mlx.nn import Module
+from mlx.utils import tree_flatten
 
 from sharded_lm.head.hooks import Hooks
 from sharded_lm.head.reach import HeadCode
@@ -20,10 +20,14 @@ Place = tuple[int | None, str | int]
 def backbone_of(model: Any) -> Module | None:
     """The module that holds the blocks, unless that is the model itself."""
     blocks = getattr(model, "layers", None)
-    for module in Module.modules(model) if isinstance(blocks, list) and blocks else ():
+    # Not `model.modules()`, which would go through all the blocks, for every uncompiled pass.
+    pending: list[Module] = [model] if isinstance(blocks, list) and blocks else []
+    while pending:
+        module = pending.pop()
         lists = (value for value in dict.values(module) if isinstance(value, list))
         if any(block is blocks[-1] for value in lists for block in value):  # type: ignore[index]
-            return None if module is model else typing.cast(Module, module)
+            return None if module is model else module
+        pending += dict(tree_flatten(module.children(), is_leaf=Module.is_module)).values()
     return None
 
 

@@ -240,4 +240,5 @@ class Figures:
             and set_up.offload == "none"
             and not objective_of(self.args).compares
         )
-        return may and len(shapes) <= _FEW_SHAPES and not (set_up.tile_tokens and is_padded)
+        recur = len(shapes) <= _FEW_SHAPES or (not is_padded and self.most_passes(set_up) == 1)
+        return may and recur and not (set_up.tile_tokens and is_padded)

@@ -12,10 +12,9 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
 
 from sharded_lm.compat.dry_run import as_trained, compiled_step
-from sharded_lm.compat.lower_blocks import count_skippable
+from sharded_lm.compat.lower_blocks import count_skippable, count_unreached
 from sharded_lm.compat.recomputation import recomputing
 from sharded_lm.compat.reuse import varied
 from sharded_lm.head.batch import shapes_in
@@ -92,10 +91,7 @@ class Traces:
     @cached_property
     def graded_blocks(self) -> int:
         """Those that backward reaches."""
-        trained = [len(tree_flatten(block.trainable_parameters())) for block in self.model.layers]
-        if sum(trained) < len(tree_flatten(self.model.trainable_parameters())):
-            return len(trained)  # The embedding may be among the rest.
-        return len(trained) - next(index for index, count in enumerate(trained) if count)
+        return len(self.model.layers) - count_unreached(self.model)
 
     @cached_property
     def skippable_blocks(self) -> int:
