@@ -102,7 +102,9 @@ def table(column, rows):
     alike = defaultdict(list)
     for name in sorted(rows, key=str.lower):
         alike["; ".join(sorted(rows[name]))].append(name)
-    lines += [("; ".join(names), result) for result, names in alike.items()]
+    for result, names in alike.items():
+        named = f"The {len(names)} that no other row names" if len(names) > 30 else "; ".join(names)
+        lines.append((named, result))
     return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |" for line in lines)
 
 

@@ -1,4 +1,4 @@
-"""Writes the manual's tables of options from their declarations: `python -m tests.manual`."""
+"""Writes the manual's table of options from their declarations: `python -m tests.manual`."""
 
 import re
 
@@ -8,25 +8,18 @@ from tests.support.cluster import ROOT
 
 
 def flags():
-    yield "Flag", "YAML key", "Values", "Default", "Meaning"
+    yield "Key", "Values", "Default", "Meaning"
     for name, option in options.OPTIONS.items():
         choices = option.values if isinstance(option.values, tuple) else ()
         values = ", ".join(f"`{declared.as_text(c)}`" for c in choices) or option.values.value
         default = options.DEFAULTS[name]
         default = "unset" if default is None else f"`{str(default).lower().removesuffix('.0')}`"
-        yield f"`--{name.replace('_', '-')}`", f"`{name}`", values, default, option.meaning
-
-
-def keywords():
-    yield "Keyword", "Values", "Default", "Meaning"
-    for name, option in declared.OPTIONS.items():
-        default = repr(option.default).replace("mlx.core.", "mx.")
-        yield f"`{name}`", declared.allowed(option), f"`{default}`", option.meaning
+        yield f"`{name}`", values, default, option.meaning
 
 
 def pages():
     """Each page, and its text with an up-to-date table."""
-    for name, rows in (("options.md", flags()), ("python.md", keywords())):
+    for name, rows in [("options.md", flags())]:
         head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
         table = head + "|---" * head.count(" |") + "|\n" + "".join(body)
         page = ROOT / "docs" / name

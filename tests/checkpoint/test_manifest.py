@@ -67,7 +67,7 @@ def file_of(saved, is_manifest):
 
 
 def sealed(fields):
-    """A manifest with a right checksum, made as docs/checkpoints.md says."""
+    """A manifest with a right checksum, made as checkpoint/FORMAT.md says."""
     text = json.dumps(fields | {"manifest_sha256": "0" * 64}).encode()
     return text.replace(b"0" * 64, hashlib.sha256(text).hexdigest().encode(), 1)
 
