@@ -124,17 +124,21 @@ def on_unlike_ranks(folder, updates=5):
     own = " ".join(command("ours", flags))
     settings = " ".join(f"{name}={value}" for name, value in METAL.items())
 
-    def seconds(hosts, speeds):
+    def rates(hosts, speeds):
+        """Tokens a second, as the run reports them; and runs a second, with the last save."""
+        out = Path(tempfile.mkdtemp(dir=folder))
         speed = f"speeds=({speeds}); MLX_STANDIN_TFLOPS=${{speeds[${{MLX_RANK:-0}}]}}"
-        script = f"{speed} {settings} {own} --adapter-path {tempfile.mkdtemp(dir=folder)}"
-        return json.loads(launch(hosts, ["bash", "-c", script], 900).rpartition(MARK)[2])[0]
+        said = launch(hosts, ["bash", "-c", f"{speed} {settings} {own} --adapter-path {out}"], 900)
+        report = json.loads((out / "metrics.jsonl").read_text())
+        return report["real_tokens_per_second"], 1 / json.loads(said.rpartition(MARK)[2])[0]
 
     with ThreadPoolExecutor() as pool:  # They mostly wait for their GPUs.
-        fast, slow = pool.map(seconds, [[Host()]] * 2, ["4", "2"])
+        fast, slow = pool.map(rates, [[Host()]] * 2, ["4", "2"])
     with slow_link("200mbit", "256kb") as hosts:
-        both = seconds(hosts, "4 2")
-    share = 1 / both / (1 / fast + 1 / slow)
-    print(f"{fast:.1f} s and {slow:.1f} s alone, {both:.1f} s together: {share:.0%} of their sum")
+        both = rates(hosts, "4 2")
+    shares = [together / (one + other) for one, other, together in zip(fast, slow, both)]
+    print(f"{fast[0]:.0f} and {slow[0]:.0f} tokens a second alone, {both[0]:.0f} together")
+    print(f"That is {shares[0]:.0%} of their sum, or {shares[1]:.0%} with the last save")
 
 
 def on_the_cpu(folder, python, rows=16):
