@@ -103,8 +103,9 @@ def table(column, rows):
     for name in sorted(rows, key=str.lower):
         alike["; ".join(sorted(rows[name]))].append(name)
     for result, names in alike.items():
-        named = f"The {len(names)} that no other row names" if len(names) > 30 else "; ".join(names)
-        lines.append((named, result))
+        named = "; ".join(names)
+        folded = f"<details><summary>{len(names)} of them</summary>{named}</details>"
+        lines.append((folded if len(names) > 30 else named, result))
     return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |" for line in lines)
 
 

@@ -210,7 +210,7 @@ def _visits(plan: Plan) -> dict[str, tuple[int, int]]:
 def _exchanged(plan: Plan, accumulation: int) -> tuple[int, int, int]:
     """The whole bytes that one update gathers, reduce-scatters, and passes to `all_sum` twice."""
     gathered = scattered = summed = 0
-    visits = _visits(plan)
+    visits, has_placeholders = _visits(plan), bool(plan.placeholders)
     for bucket in plan.buckets:
         size, rule, (gathers, scatters) = bucket.layout.size, bucket.rule, visits[bucket.unit]
         if not bucket.transient or bucket.weights_on_disk:
@@ -221,7 +221,7 @@ def _exchanged(plan: Plan, accumulation: int) -> tuple[int, int, int]:
             scattered += scatters * accumulation * size * bucket.reduce_dtype.size
         elif rule:
             summed += 2 * size * bucket.dtype.size  # By the trainer's all_sum.
-            scattered += size * bucket.reduce_dtype.size if plan.placeholders else 0
+            scattered += size * bucket.reduce_dtype.size if has_placeholders else 0
         if rule and rule.needs != "elements":
             gathered += (2 * size + _moment_elements(bucket)) * bucket.master_dtype.size
             scattered += (size + _moment_elements(bucket)) * bucket.master_dtype.size

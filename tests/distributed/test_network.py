@@ -13,6 +13,7 @@ import mlx.nn as nn
 import pytest
 
 from sharded_optim.distributed.watchdog import EXIT_STATUS
+from sharded_optim.integration import Cluster, link_rate
 from tests.distributed.common import NO_KERNELS, Job, wait_until
 from tests.support import cluster
 
@@ -73,15 +74,16 @@ def wrap_a_large_layer():
         warnings.simplefilter("always")
         mx.random.seed(0)
         Job(nn.Sequential(nn.Linear(2500, 2500)))
-    return [str(warning.message) for warning in caught]
+    return [str(warning.message) for warning in caught], link_rate(Cluster(None, 60), 2**20)
 
 
 @pytest.mark.slow
-def test_a_slow_link_is_measured_and_warned_of(hosts, tmp_path):
+def test_a_slow_link_is_measured_and_needs_no_warning(hosts, tmp_path):
     for name in hosts:
         limit = ["tbf", "rate", "20mbit", "burst", "32kb", "latency", "1s"]
         ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", *limit)
     with ranks_on(hosts, wrap_a_large_layer, tmp_path) as ranks:
         assert [outcome.status for outcome in ranks.wait(240)] == [0, 0]
-    (warning,) = json.loads((tmp_path / "rank0/result.json").read_text())
-    assert "(25 MB) takes about" in warning
+    warned, rate = json.loads((tmp_path / "rank0/result.json").read_text())
+    # The link sets the upper bound, whatever else the machine is doing.
+    assert not warned and 0 < rate < 1.1 * 20e6 / 8

@@ -12,7 +12,7 @@ _TERMS_AT_ONCE = 128
 
 
 def logsumexp(logits: mx.array) -> mx.array:
-    """Over the last axis, which is kept."""
+    """Over the last axis, which is kept. Its own gradient is NaN if many logits are -inf."""
     if not _loses_terms(logits):
         return mx.logsumexp(logits, axis=-1, keepdims=True)
     if missing := -logits.shape[-1] % _TERMS_AT_ONCE:
@@ -38,4 +38,4 @@ def losses_and_softmax(logits: mx.array, targets: mx.array) -> tuple[mx.array, m
 
 def _loses_terms(logits: mx.array) -> bool:
     is_long = logits.shape[-1] > _TERMS_AT_ONCE
-    return is_long and logits.dtype == mx.float32 and mx.default_device() == mx.cpu
+    return is_long and logits.dtype == mx.float32 and mx.default_device().type == mx.cpu

@@ -50,7 +50,7 @@ class Chunks:
         """Where each chunk has the logits of several `models`, it is as many times smaller."""
         self._head = head
         self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
-        on_gpu = mx.default_device() == mx.gpu
+        on_gpu = mx.default_device().type == mx.gpu
         count = math.ceil(tokens / _TOKENS_ON_A_GPU) if on_gpu else tokens // _FEWEST_TOKENS
         self._size = math.ceil(tokens / max(1, min(_MOST_CHUNKS, count)))
         self._tokens_at_once = tokens
@@ -143,7 +143,7 @@ def cross_entropy(logits: mx.array, targets: mx.array, dtype: mx.Dtype | None = 
         return [to_logits, mx.zeros_like(targets)]
 
     logits = without_underflow(logits)
-    each, probabilities = losses_and_softmax(mx.stop_gradient(logits), targets)
+    each, probabilities = losses_and_softmax(logits, targets)
     if dtype is not None and dtype != logits.dtype:
         each, _ = losses_and_softmax(logits.astype(dtype), targets)
     return with_vjp([logits, targets], [each.astype(mx.float32)], vjp)[0]

@@ -99,7 +99,7 @@ class Prices:
 
     def load(self, size: Size) -> int:
         """A pass's memory grows with this: partly with its places, partly with what is computed."""
-        return size.places + self.computed(size)
+        return size.places + (self.computed(size) if self.is_worth_a_shape(size) else size.places)
 
     def work(self, size: Size) -> float:
         padding = size.places * (_PRICE_OF_A_PLACE + self.pair * size.length)

@@ -158,7 +158,7 @@ class RowFeed:
         self._shapes[trainer, shape] += 1
         if trainer != self._trainer:  # A new call of the trainer has none of the earlier traces.
             self._trainer, self._shapes = trainer, Counter(dict.fromkeys(self._shapes, 1))
-        # mlx-lm's own shapes are few, and so come back if they are not further cut into passes.
-        if trainer[0] == 1 and batches[0].places is None:
+        # mlx-lm's own shapes are few. They come back, unless the number of passes changes.
+        if batches[0].places is None and all(passes == 1 for (passes, _), _ in self._shapes):
             return True
         return len(self._shapes) <= _FIRST_SHAPES or self._shapes[trainer, shape] >= _SIGHTINGS

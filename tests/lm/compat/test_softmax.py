@@ -1,6 +1,7 @@
 """A vocabulary's many small probabilities are all counted."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -29,6 +30,16 @@ def test_losses_and_gradients_are_those_of_float64(vocabulary):
     np.testing.assert_allclose(softmax(logits), want, rtol=1e-5)
     want[:, 0] -= 1
     np.testing.assert_allclose(gradient, want, atol=1e-5)
+
+
+def test_a_second_derivative_is_mlxs():
+    logits, targets = mx.random.normal((4, 300)), mx.arange(4)
+
+    def second(loss):
+        first = mx.grad(lambda x: loss(x, targets).sum())
+        return mx.grad(lambda x: first(x).square().sum())(logits)
+
+    np.testing.assert_allclose(second(cross_entropy), second(nn.losses.cross_entropy), atol=1e-6)
 
 
 def test_mlxs_own_still_loses_terms():
