@@ -141,7 +141,7 @@ def on_unlike_ranks(folder, updates=5):
     print(f"That is {shares[0]:.0%} of their sum, or {shares[1]:.0%} with the last save")
 
 
-def on_the_cpu(folder, python, rows=16):
+def on_the_cpu(folder, python, rows=8):
     from mlx_lm import convert
 
     convert("HuggingFaceTB/SmolLM2-135M-Instruct", str(model := folder / "model"), dtype="float32")
