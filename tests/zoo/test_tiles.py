@@ -40,10 +40,13 @@ def rows():
 def assert_equals_the_textbook(name, kind, ranks, folder):
     """On one rank the state is on disk, so that there is something to gain by folding."""
 
+    # These divide their logits by 16, and smaller steps would sink into the weights' rounding.
+    rate = 16.0 if name.startswith("cohere") else 1.0
+
     def run(group):
         model = tuned(name, kind)
         keywords = {"tile_tokens": 64, "offload": "all" if ranks == 1 else "none"}
-        optimizer = wrap_as_planned(optim.SGD(1.0), model, keywords, kept=())
+        optimizer = wrap_as_planned(optim.SGD(rate), model, keywords, kept=())
         sizes = {"batch_size": 2, "iters": 2, "grad_accumulation_steps": 2}
         args = trainer.TrainingArgs(adapter_file=folder / "adapters.safetensors", **sizes)
         sharded_lm.train(model, optimizer, rows(), None, args, keep_checkpoints=0)
@@ -52,7 +55,7 @@ def assert_equals_the_textbook(name, kind, ranks, folder):
     mx.disable_compile()  # Compiling would take most of the time.
     reference = tuned(name, kind)
     start = models.weights_of(reference)
-    textbook.train(reference, optim.SGD(1.0), [textbook.from_offsets(rows())])
+    textbook.train(reference, optim.SGD(rate), [textbook.from_offsets(rows())])
     for got in run_ranks(ranks, run):
         assert_same_weights(got, models.weights_of(reference), start)
 
