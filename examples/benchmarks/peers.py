@@ -145,7 +145,7 @@ def on_the_cpu(folder, python, rows=8):
     from mlx_lm import convert
 
     convert("HuggingFaceTB/SmolLM2-135M-Instruct", str(model := folder / "model"), dtype="float32")
-    print("| Rows | Stock at 4, s | Stock at 1, s | Unsloth, s | Ours, s |\n" + "|---" * 5 + "|")
+    print("| Rows | Stock, s | Unsloth, s | Ours, s |\n" + "|---" * 4 + "|")
     for kind, (_, _, *prompts) in popular.ROWS.items():
         count = rows if kind == "instructions" else rows // 2
         # In this tokenizer each digit is a token, and the template adds thirty.
@@ -156,9 +156,10 @@ def on_the_cpu(folder, python, rows=8):
             f"--model {model} --data {data} --adapter-path {data / 'out'} --train --val-batches 0"
         )
         at_4 = f"{flags} --batch-size 4 --iters {count // 4}"
+        # Stock is fastest so, with no padding.
         at_1 = f"{flags} --batch-size 1 --grad-accumulation-steps 4 --iters {count}"
         script = Path(__file__).with_name("unsloth_rank.py")
-        commands = [command("stock", at_4), command("stock", at_1), [python, script, model, data]]
+        commands = [command("stock", at_1), [python, script, model, data]]
         found = [timed(one, {})[1] for one in (*commands, command("ours", at_4))]
         print(f"| {kind} | {' | '.join(f'{seconds:.0f}' for seconds in found)} |", flush=True)
 
