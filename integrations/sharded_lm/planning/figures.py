@@ -59,12 +59,19 @@ class Figures:
             self.workload = Workload.of(args, self.traces.outline)
         # For each way of computing a pass: the least bytes that a unit of load has taken.
         self._rates: dict[tuple[bool, int | None], float] = {}
+        self._keeps_all = False
         self._dealt: dict[tuple[Workload, str, bool], list[Dealt]] = {}
 
     def changed(self, **options: object) -> Self:
         """For other `ranks`, `shares` or `row_shares`, or another way to hold the state."""
         other = copy.copy(self)
         other.args = varied(self.args, **options)
+        return other
+
+    def with_all_kept(self) -> Self:
+        """Where nothing moves, the run splits an update further if that spares padding."""
+        other = copy.copy(self)
+        other._keeps_all = True
         return other
 
     def for_rows_of(self, tokens: int) -> Self:
@@ -97,7 +104,8 @@ class Figures:
         by_speed = shares_by_speed([own.tflops for own in self.speeds])
         shares = args.row_shares or by_speed
         rows = rows_by_rank(args.batch_size, shares, set_up.micro_batch)
-        is_still = not (plan.placeholders or self.costs(set_up, passes=1).moves_in_each_pass)
+        moves = self.costs(set_up, passes=1).moves_in_each_pass and not self._keeps_all
+        is_still = not (plan.placeholders or moves)
         prices, limit = self.traces.prices, args.max_seq_length
         return Layout(prices, limit, shares, rows, self.longest - 1, may_split=is_still)
 

@@ -235,6 +235,11 @@ class Planner(Figures):
     def _choice(
         self, fitted: Fitted, set_up: SetUp, kept_load: float = 0, kept_bytes: int = 0
     ) -> Choice:
+        still = self.with_all_kept()
+        if not moves_in_each_pass(fitted.plan) and still.layout(set_up) != self.layout(set_up):
+            before, after = (own.peaks(set_up, all_kept=True) for own in (self, still))
+            peaks = [peak - old + new for peak, old, new in zip(fitted.peaks, before, after)]
+            return still._choice(replace(fitted, peaks=peaks), set_up, kept_load, kept_bytes)
         plan, ranks, layout = fitted.plan, range(self.args.ranks), self.layout(set_up)
         passes = self.usual_passes(set_up)
         by_rank = [costs(plan, round(passes), rank=rank) for rank in ranks]

@@ -336,6 +336,14 @@ def test_a_base_that_is_kept_costs_its_size_once(shape, tmp_path, monkeypatch):
     assert choice.peak_bytes == pytest.approx(measured, rel=accuracy.TOLERANCE)
 
 
+@pytest.mark.slow
+@needs_standin
+def test_a_plan_that_keeps_every_unit_has_the_smaller_passes_that_the_run_then_takes(tmp_path):
+    choice, _, real, _ = metal_plans.run(metal_plans.Job.drawn(11), tmp_path, tmp_path)
+    assert choice.set_up.offload == "frozen" and choice.passes > 1
+    assert choice.peak_bytes == pytest.approx(real, rel=metal_plans.TOLERANCE)
+
+
 @needs_standin
 def test_on_metals_queue_a_run_matches_its_plan_and_holds_its_cache_in_its_budget(tmp_path):
     job = metal_plans.Job("QLoRA", 64, ranks=1, rows=1, tokens=2048, more="", room=3)
