@@ -84,7 +84,7 @@ class RowFeed:
         self._schedule, self._position, self._kept, self._tiled = schedule, position, kept, tiled
         self._order = order.Order(position.seed, len(self._train))
         self._blocks = [id(block) for block in getattr(batcher.model, "layers", ())]
-        self._shapes, self._trainer = Counter[Hashable](), (0, 0)
+        self._shapes, self._trainer = Counter[tuple[tuple[int, int], Hashable]](), (0, 0)
         self._sums: Sums = {}
 
     def loss(self, model: Module, *batch: Any) -> tuple[mx.array, mx.array]:
