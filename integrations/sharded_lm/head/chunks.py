@@ -14,7 +14,8 @@ from sharded_optim.integration import depends, paced, tile_tokens_of, with_vjp
 
 # Fewer tokens in a chunk would make the products slow, and more chunks would slow the tracing.
 _FEWEST_TOKENS = 96
-# A GPU is idle for a moment between two chunks, and takes about as long over fewer tokens.
+# A GPU is idle for a moment between two chunks, and takes about as long over fewer tokens. Only a
+# frozen head gets so many, since a trained one needs the room for its gradient.
 _TOKENS_ON_A_GPU = 256
 _MOST_CHUNKS = 32
 # With tiles, memory must not grow with the batch, so there are as many chunks as it takes.
@@ -50,8 +51,9 @@ class Chunks:
         """Where each chunk has the logits of several `models`, it is as many times smaller."""
         self._head = head
         self._weights = {place: mx.stop_gradient(weight) for place, weight in head.weights.items()}
-        on_gpu = mx.default_device().type == mx.gpu
-        count = math.ceil(tokens / _TOKENS_ON_A_GPU) if on_gpu else tokens // _FEWEST_TOKENS
+        count = tokens // _FEWEST_TOKENS
+        if mx.default_device().type == mx.gpu and not head.multiplied:
+            count = math.ceil(tokens / _TOKENS_ON_A_GPU)
         self._size = math.ceil(tokens / max(1, min(_MOST_CHUNKS, count)))
         self._tokens_at_once = tokens
         if tile_tokens := tile_tokens_of(head.model):

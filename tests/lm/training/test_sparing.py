@@ -177,7 +177,7 @@ def test_a_run_whose_plan_is_a_third_too_low_steps_down(sizes, more, said, tmp_p
     model = write_model(tmp_path / "model", num_hidden_layers=8, **sizes)
     rows = (json.dumps({"text": "~^|{}"[n] + "~^|" * 42}) + "\n" for n in range(4))
     (tmp_path / "train.jsonl").write_text("".join(rows))
-    flags = f"--model {model} --data {tmp_path} --train --num-layers -1 --iters 4 {more}"
+    flags = f"--model {model} --data {tmp_path} --train --num-layers -1 --iters 8 {more}"
     flags = f"{flags} --optimizer sgd --learning-rate 0.01 --steps-per-report 1".split()
     planner = Planner(plan.parse([*flags, "--ranks", "1"]))
     budget = int(0.7 * MARGIN * planner.peak(planner.given(2)).total)
