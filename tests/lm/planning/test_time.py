@@ -98,8 +98,10 @@ def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
     assert (roomy.tile_tokens, roomy.fold) == (64, 256)
     graphs = 15 * 20 * _GRAPH_BYTES_A_BLOCK
     least = peak(args, 3, tile_tokens=64, fold=16).total * MARGIN + graphs + 1
-    tight = choose(least, 1e6)
+    # Stage 2 sends less in each pass, and so may be faster with shorter folds.
+    fastest, tight = choose(least, 1e6), planner.choose([3])
     assert 16 <= tight.set_up.fold < 256 and tight.peak_bytes * MARGIN <= least
+    assert fastest.seconds <= tight.seconds and fastest.peak_bytes * MARGIN <= least
 
 
 @pytest.mark.long
