@@ -23,7 +23,7 @@ from .compat.graph import can_read_graphs
 from .compat.library import drops_out, is_mlx_method, schedules
 from .compat.loads import finish_loads, using_lazy_weights
 from .compat.probes import check_mlx_for_the_disk
-from .compat.scheduling import depends, paced
+from .compat.scheduling import depends, link_after, paced
 from .compat.transforms import tracing, with_vjp
 from .disk.locator import Locator, Place
 from .disk.reader import Reader
@@ -128,6 +128,7 @@ __all__ = [
     "finish_loads",
     "fused_attention_fails",
     "is_mlx_method",
+    "link_after",
     "link_rate",
     "locked",
     "machine_memory",

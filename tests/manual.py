@@ -17,16 +17,16 @@ def flags():
         yield f"`{name}`", values, default, option.meaning
 
 
-def pages():
-    """Each page, and its text with an up-to-date table."""
-    for name, rows in [("options.md", flags())]:
-        head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
-        table = head + "|---" * head.count(" |") + "|\n" + "".join(body)
-        page = ROOT / "docs" / name
-        before, after = re.split(rf"(?m)^\| {head.split()[1]} \|.*\n(?:\|.*\n)+", page.read_text())
-        yield page, before + table + after
+PAGE = ROOT / "docs" / "options.md"
+
+
+def up_to_date():
+    """The page's text, with its table written anew."""
+    head, *body = (f"| {' | '.join(row)} |\n" for row in flags())
+    table = head + "|---" * head.count(" |") + "|\n" + "".join(body)
+    before, after = re.split(r"(?m)^\| Key \|.*\n(?:\|.*\n)+", PAGE.read_text())
+    return before + table + after
 
 
 if __name__ == "__main__":
-    for page, text in pages():
-        page.write_text(text)
+    PAGE.write_text(up_to_date())

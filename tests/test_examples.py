@@ -168,7 +168,6 @@ def test_links_lead_somewhere():
 
 
 def test_the_tables_of_options_are_those_declared():
-    for page, text in manual.pages():
-        assert page.read_text() == text, "run `python -m tests.manual`"
+    assert manual.PAGE.read_text() == manual.up_to_date(), "run `python -m tests.manual`"
     python = (ROOT / "docs/python.md").read_text()
     assert all(f"`{name}`" in python for name in manual.declared.OPTIONS)

@@ -36,6 +36,11 @@ def depends(arrays: Sequence[mx.array], on: Sequence[mx.array]) -> list[mx.array
     return list(pinned)
 
 
+def link_after(arrays: Sequence[mx.array]) -> mx.array:
+    """A scalar that is available only after `arrays`."""
+    return depends([mx.array(0)], arrays)[0]
+
+
 def paced(array: mx.array, nodes: int = _CPU_RUN_AHEAD) -> mx.array:
     """`array`, held back so that what made it is freed before anything that uses it is allocated.
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.scheduling import depends
+from ..compat.scheduling import depends, link_after
 
 _SHORTCUT = 16
 
@@ -96,6 +96,6 @@ class Chain:
         if self._length % _SHORTCUT == 0:
             # A binary counter: a mark stands for 1, 2, 4... runs of links.
             count = self._length // _SHORTCUT
-            (link,) = depends([mx.array(0)], [*self._marks, link])
+            link = link_after([*self._marks, link])
             self._marks = [*self._marks[: count.bit_count() - 1], link]
         self._tail = link

@@ -14,7 +14,7 @@ import mlx.core as mx
 from greenlet import getcurrent, greenlet
 from mlx.nn import Module
 
-from ..compat.scheduling import depends
+from ..compat.scheduling import link_after
 from .calls import Calls
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class Fold:
         served = [strand for strand, request in requests.items() if request.key == first.key]
         inputs = [s.latest_input for s in served if s.latest_input is not None]
         self._calls.stack = served[0].stack
-        self._calls.latest_input = depends([mx.array(0)], inputs)[0] if inputs else None
+        self._calls.latest_input = link_after(inputs) if inputs else None
         results = first.serve([requests[strand].given for strand in served])
         for strand, result in zip(served, results):
             self._resume(strand, result)

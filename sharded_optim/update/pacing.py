@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..compat.scheduling import depends, paced
+from ..compat.scheduling import link_after, paced
 from ..layout.pieces import PIECE_ELEMENTS, Piece
 from ..plan.buckets import Plan
 
@@ -30,7 +30,7 @@ class Pacing:
 
     def turn(self, apply: mx.array) -> mx.array:
         """A link that is ready once the previous piece is updated."""
-        (link,) = depends([mx.array(0)], [apply, *self._previous])
+        link = link_after([apply, *self._previous])
         on_cpu = mx.default_device().type == mx.cpu
         is_due = not self._previous or self._since_pause >= self._between_pauses
         if on_cpu or (is_due and not self._is_little):

@@ -15,7 +15,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from sharded_optim.integration import depends, paced
+from sharded_optim.integration import depends, link_after, paced
 
 CHUNK = 256
 # MLX may queue the scores of so many chunks that see the whole row. More would not be linear in it.
@@ -121,7 +121,7 @@ def _in_chunks(arrays: dict[str, mx.array], chunks: Sequence[_Chunk], scale: flo
 
     def parts_of(chunk: _Chunk, given: Sequence[mx.array], after: Sequence[mx.array]) -> Any:
         if chunk.queries.start in pauses:
-            after = [paced(depends([mx.array(0)], after)[0])]
+            after = [paced(link_after(after))]
         return depends([a[chunk.part(name, a)] for name, a in zip(names, given)], after)
 
     def forward(*given: mx.array) -> mx.array:

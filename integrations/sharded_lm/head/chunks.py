@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from sharded_lm.compat.softmax import losses_and_softmax
 from sharded_lm.head.twin import Head, Place
-from sharded_optim.integration import depends, paced, tile_tokens_of, with_vjp
+from sharded_optim.integration import depends, link_after, paced, tile_tokens_of, with_vjp
 
 # Fewer tokens in a chunk would make the products slow, and more chunks would slow the tracing.
 _FEWEST_TOKENS = 96
@@ -177,8 +177,7 @@ def _add_product(total: mx.array, left: mx.array, right: mx.array, tokens: int) 
 
 def _after(array: mx.array, earlier: Sequence[mx.array]) -> mx.array:
     """`array`, once `earlier` are computed and what they were made from is freed."""
-    (link,) = depends([mx.array(0)], earlier)
-    return depends([array], [paced(link)])[0]
+    return depends([array], [paced(link_after(earlier))])[0]
 
 
 def _summable(array: mx.array, share: mx.array | None = None) -> mx.array:

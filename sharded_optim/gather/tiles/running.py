@@ -8,7 +8,7 @@ from itertools import pairwise
 import mlx.core as mx
 
 from ...compat.arrays import is_float, random_key
-from ...compat.scheduling import depends, paced
+from ...compat.scheduling import depends, link_after, paced
 from ...compat.transforms import Arrays, with_vjp
 from ..distinct import Distinct, only_distinct
 from ..functional.effects import drawing_from
@@ -83,10 +83,6 @@ def in_tiles(
     primals = [*(array for own in inputs for array in own), *weights]
     results = with_vjp(primals, [array for own in outputs for array in own], vjp)
     return _grouped(results, output_counts)
-
-
-def link_after(arrays: Arrays) -> mx.array:
-    return depends([mx.array(0)], arrays)[0]
 
 
 def _forward(
