@@ -18,8 +18,9 @@ import mlx.core as mx
 from sharded_optim.integration import depends, link_after, paced
 
 CHUNK = 256
-# MLX may queue the scores of so many chunks that see the whole row. More would not be linear in it.
-_CHUNKS_AT_ONCE = 2
+# A GPU may queue the scores of so many chunks that see the whole row, as a pause leaves it idle.
+# A CPU loses nothing by a pause, and with two chunks its peak would depend on its threads' timing.
+_CHUNKS_AT_ONCE_ON_A_GPU = 2
 _FUSED_HEADS = (64, 72, 80, 96, 128, 192, 256)
 # A window travels to attention as text, as "causal" does. An array would be the row squared.
 _WINDOW = "window of "
@@ -104,10 +105,11 @@ class _Chunk:
 
 def _pauses(chunks: Sequence[_Chunk], tokens: int) -> set[int]:
     """The first queries of the chunks that wait until all earlier scores are freed."""
+    at_once = _CHUNKS_AT_ONCE_ON_A_GPU if mx.default_device() == mx.gpu else 1
     pauses, queued = set(), 0
     for chunk in reversed(chunks):  # So that the largest have the same company in any row.
         keys = chunk.keys.stop - chunk.keys.start
-        if queued + keys > _CHUNKS_AT_ONCE * tokens:
+        if queued + keys > at_once * tokens:
             pauses.add(chunk.queries.stop)
             queued = 0
         queued += keys
