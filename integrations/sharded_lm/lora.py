@@ -1,6 +1,7 @@
 """The command `sharded_lm.lora`: `mlx_lm.lora` with a sharded optimizer."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -55,6 +56,8 @@ def _silence(held: contextlib.ExitStack) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    if argv is None:
+        gc.freeze()  # Or the collector would walk all that was imported, again and again.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -20,8 +20,12 @@ def finish_loads(arrays: Sequence[mx.array]) -> None:
     """Do now the reads and transfers that a GPU would wait for, in computing `arrays`."""
     if mx.default_device().type == mx.cpu or not can_read_graphs():
         return
+    pending = nearest_behind(arrays, lambda _, stream: not stream.on_gpu)
+    if all(node.kind == "Load" for node in History(pending).nodes):
+        mx.eval(pending)  # MLX reads them side by side.
+        return
     # One at a time, so that any transfers have the same order on every rank.
-    for array in nearest_behind(arrays, lambda _, stream: not stream.on_gpu):
+    for array in pending:
         mx.eval(array)
 
 

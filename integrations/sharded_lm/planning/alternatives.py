@@ -65,8 +65,7 @@ def _on(machines: list[int], planner: Planner) -> Way:
 
 def _could_spare_waits(choice: Choice, freed: int) -> bool:
     """Whether enough of them could go, if so many bytes were free for weights that move now."""
-    times = choice.times
-    waiting = 1 - (times.compute + times.host) / times.total
+    waiting = choice.waiting
     # A unit that is kept is spared two moves. With more passes, larger ones may spare more.
     if choice.passes == 1 and choice.set_up.offload == "frozen" and not choice.bytes_sent:
         waiting *= min(1, 2 * freed / max(1, choice.bytes_read))
@@ -76,8 +75,7 @@ def _could_spare_waits(choice: Choice, freed: int) -> bool:
 def _changes(base: Way) -> Iterator[Way]:
     """One change each, where there is much that it could spare."""
     assert base.choice is not None
-    planner, args, choice, times = base.planner, base.planner.args, base.choice, base.choice.times
-    waits = times.compute + times.host < _FASTER * times.total
+    planner, args, choice = base.planner, base.planner.args, base.choice
     held = planner.costs(choice.set_up)
     state = held.held.masters + held.held.optimizer_state + held.disk.space
     may_round = not args.lean_state and args.master_dtype != "model"
@@ -95,6 +93,7 @@ def _changes(base: Way) -> Iterator[Way]:
             )
         else:
             yield Way("lean state", base.machines, lean, lean.choose())
+    waits = choice.waiting > 1 - _FASTER
     if args.ranks > 1 and waits and planner.link_rate < NAMED_LINKS["thunderbolt"]:
         cabled = copy.copy(planner)
         cabled.link_rate = NAMED_LINKS["thunderbolt"]

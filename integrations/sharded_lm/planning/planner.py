@@ -102,8 +102,20 @@ class Planner(Figures):
 
     def choose(self, stages: Sequence[int] | None = None) -> Choice | None:
         """The fastest set-up that fits."""
+        stages = stages or self.stages()
+        best = self._fastest(stages)
+        if best and 1 in stages and self._has_idle_proxies(best.set_up):
+            return replace(best, set_up=replace(best.set_up, stage=1))
+        return best
+
+    def _has_idle_proxies(self, set_up: SetUp) -> bool:
+        """Stage 1 then holds and computes the same, and gives the host fewer nodes to queue."""
+        is_plain = self.args.ranks == 1 and set_up.offload == "none" and not set_up.tile_tokens
+        return is_plain and not any(bucket.proxied for bucket in self.plan(set_up).buckets)
+
+    def _fastest(self, stages: Sequence[int]) -> Choice | None:
         best = None
-        for placed in self._placements(stages or self.stages()):
+        for placed in self._placements(stages):
             for choice in self._choices(placed):
                 if not best or choice.seconds < _WORTH_IT * best.seconds:
                     best = choice
@@ -264,6 +276,7 @@ class Planner(Figures):
             rows=list(layout.rows),
             row_shares=list(layout.shares),
             passes=round(passes),
+            may_split=layout.may_split,
             loads=loads,
             most_loads=most_loads,
             may_shrink=not plan.placeholders
@@ -318,8 +331,7 @@ class Planner(Figures):
 
 
 def _hardly_waits(choice: Choice) -> bool:
-    """For the link or the disk."""
-    return choice.times.compute + choice.times.host >= _WORTH_IT * choice.seconds
+    return choice.waiting <= 1 - _WORTH_IT
 
 
 def _folds(micro_batches: int) -> list[int]:

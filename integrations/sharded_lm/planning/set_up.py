@@ -49,6 +49,7 @@ class Choice:
     rows: list[int]
     row_shares: list[float]
     passes: int
+    may_split: bool
     # The heaviest micro-batch that the plan has met, and the heaviest that would fit.
     loads: list[int]
     most_loads: list[float]
@@ -86,6 +87,17 @@ class Choice:
     def seconds(self) -> float:
         return self.times.total
 
+    @property
+    def waiting(self) -> float:
+        """The share of its time that an update waits for the link or the disk."""
+        return 1 - (self.times.compute + self.times.host) / self.seconds
+
     def applied_to(self, layout: Layout) -> Layout:
-        room = {"longest": self.longest, "rows": self.rows, "most_loads": self.most_loads}
-        return replace(layout, shares=self.row_shares, **room)  # type: ignore[arg-type]
+        return replace(
+            layout,
+            shares=self.row_shares,
+            rows=self.rows,
+            longest=self.longest,
+            most_loads=self.most_loads,
+            may_split=self.may_split,
+        )

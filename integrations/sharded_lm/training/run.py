@@ -165,11 +165,14 @@ class Run:
 
     def _layout(self) -> Layout:
         choice, handle = self.settings.choice, self.handle
-        layout = replace(
-            layout_without_a_plan(self.model, self.cluster, self.args, self.settings.row_shares),
-            may_split=not (handle.has_placeholders or handle.moves_in_each_pass()),
+        layout = layout_without_a_plan(
+            self.model, self.cluster, self.args, self.settings.row_shares
         )
-        return choice.applied_to(layout) if choice else layout
+        if choice:
+            return choice.applied_to(layout)
+        return replace(
+            layout, may_split=not (handle.has_placeholders or handle.moves_in_each_pass())
+        )
 
     @contextlib.contextmanager
     def _sparing(self) -> Iterator[None]:
