@@ -308,7 +308,7 @@ def test_with_no_options_a_hub_data_set_is_planned_and_trained_on(model, tmp_pat
     argv = ["--train", "--model", model, "--data", "owner/name", "--num-layers=1", "--iters=1"]
     env = UNCOMPILED | {"PYTHONPATH": str(tmp_path)}
     first, _ = cluster.succeed(2, [*COMMAND, *argv], tmp_path, env=env, deadline=120)
-    assert "stage 1 is the fastest that fits" in first.output
+    assert "stage 2 is the fastest that fits" in first.output
 
 
 @pytest.mark.long

@@ -52,7 +52,7 @@ def write_rows(folder):
 def sparing_all(monkeypatch):
     """Plans in this process, and spares whatever can be, whether or not that would be faster."""
 
-    def choose(_, question, __):
+    def choose(_, question, *__):
         args = plan.parse(choose.argv)
         planner = Planner(args, question[1])
         lower = planner.traces.skippable_blocks

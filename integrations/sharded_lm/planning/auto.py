@@ -3,6 +3,7 @@
 Rank 0 plans in a child process, because planning rehearses, and so takes over `mx.distributed`.
 """
 
+import contextlib
 import gc
 import json
 import math
@@ -62,9 +63,16 @@ class Settled:
 
 
 def settle(
-    args: SimpleNamespace, free: list[str], cluster: Cluster, say: Callable[[str, str], None]
+    args: SimpleNamespace,
+    free: list[str],
+    cluster: Cluster,
+    say: Callable[[str, str], None],
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Settled:
-    """All ranks: plan the run, if anything is left to choose or a budget must be kept."""
+    """All ranks: plan the run, if anything is left to choose or a budget must be kept.
+
+    Rank 0 calls `meanwhile` if it has a plan to wait for.
+    """
     machines = [Machine(**facts) for facts in cluster.share(_PLANNING, asdict(Machine.here(args)))]
     has_budget = any(machine.budget for machine in machines)
     automatic = args.zero_stage == "auto"
@@ -99,6 +107,7 @@ def settle(
                 child,
                 [vars(args) | {"ranks": cluster.size}, budgets, unused, free, rate, speeds],
                 None if asked else patience,
+                meanwhile,
             )
     answer = cluster.share(_PLANNING, answer)[0]
     if "error" in answer:
@@ -203,10 +212,18 @@ def _start_child() -> "subprocess.Popen[str]":
     return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True)
 
 
-def _ask_child(child: "subprocess.Popen[str]", question: list[Any], seconds: float | None) -> Any:
+def _ask_child(
+    child: "subprocess.Popen[str]",
+    question: list[Any],
+    seconds: float | None,
+    meanwhile: Callable[[], object],
+) -> Any:
     with child:
         try:
-            output, errors = child.communicate(json.dumps(question), seconds)
+            with contextlib.suppress(BrokenPipeError):  # Its exit status tells why.
+                print(json.dumps(question), file=child.stdin, flush=True)
+            meanwhile()
+            output, errors = child.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             return {"error": f"planning took over {seconds:g} s"}
         finally:
@@ -271,7 +288,7 @@ def _choose(
 if __name__ == "__main__":
     gc.freeze()  # Or the collector would walk all that was imported, after every trace.
     try:
-        reply = asdict(_choose(*json.load(sys.stdin)))
+        reply = asdict(_choose(*json.loads(sys.stdin.readline())))
     except (ValueError, OSError) as error:
         reply = {"error": " ".join(str(error).split())}
     print(f"\n{json.dumps(reply)}", flush=True)

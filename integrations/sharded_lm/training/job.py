@@ -36,7 +36,7 @@ from sharded_lm.planning import auto
 from sharded_lm.rows import order, stops, trial
 from sharded_lm.rows.split import load_splits
 from sharded_lm.rows.summary import summary
-from sharded_lm.training import display, folder, outcome, preflight
+from sharded_lm.training import display, folder, outcome, plot, preflight
 from sharded_lm.training.reference import digest_of_config
 from sharded_lm.training.run import Run, Settings
 from sharded_lm.training.testing import Test, options_of_the_start
@@ -72,7 +72,7 @@ class Job:
                 held.enter_context(folder.claimed(Path(args.adapter_path)))
         self._free = free = auto.left_to_us(given)
         preflight.agree_on_inputs(cluster, args, self.records, free)
-        self.settled = auto.settle(args, free, cluster, display.say)
+        self.settled = auto.settle(args, free, cluster, display.say, meanwhile=plot.import_library)
         self.keywords = options.optimizer_keywords(args) | self.settled.keywords
         held.enter_context(MemoryLimit(self.settled.limit))
 

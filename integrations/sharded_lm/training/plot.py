@@ -1,5 +1,6 @@
 """The losses of `metrics.jsonl` as a picture."""
 
+import importlib
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
 _LONGEST_TITLE = 70
 
 
+def import_library() -> None:
+    """It is slow to import, so this is for a moment when rank 0 would only wait."""
+    importlib.import_module("matplotlib.figure")
+
+
 def draw(rows: Sequence[dict[str, Any]], title: str, best: int | None, path: Path) -> None:
     """`best` is the iteration whose weights are in `best/`, if any are."""
     with files.writing(path), warnings.catch_warnings():
@@ -23,7 +29,7 @@ def draw(rows: Sequence[dict[str, Any]], title: str, best: int | None, path: Pat
 
 
 def figure_of(rows: Sequence[dict[str, Any]], title: str, best: int | None) -> "Figure":
-    from matplotlib.figure import Figure  # Slow to import, and only rank 0 needs it.
+    from matplotlib.figure import Figure  # Only rank 0 needs it.
 
     series = {
         "training": [(row["iteration"], row.get("loss")) for row in rows],

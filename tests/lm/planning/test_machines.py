@@ -22,7 +22,7 @@ def planned_budgets(monkeypatch):
     """Two ranks with one host name and the given addresses: what the planner is told they have."""
     questions = []
 
-    def ask(child, question, seconds):
+    def ask(child, question, *_):
         questions.append(question)
         return {"error": "not planned"}
 

@@ -156,7 +156,7 @@ def under_a_low_plan(flags):
         return replace(true, total=true.total * 2 // 3, activations=true.activations * 2 // 3)
 
     Planner.peak = low
-    auto._ask_child = lambda _, question, __: auto.asdict(auto._choose(*question))
+    auto._ask_child = lambda _, question, *__: auto.asdict(auto._choose(*question))
     lora.run(flags)
 
 
