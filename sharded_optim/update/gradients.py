@@ -72,9 +72,7 @@ class Update:
             self.comm.await_sums(list(gradients.values()))
         else:
             self.comm.chain.follow(list(gradients.values()))
-        if self.comm.size > 1 or self.plan.offloads or self.plan.placeholders:
-            ordered = all_after(list(gradients.values()), self.comm.chain.tail)
-            gradients = dict(zip(gradients, ordered))
+        gradients = dict(zip(gradients, all_after(list(gradients.values()), self.comm.chain.tail)))
         shards, samples = self._resident_shards(gradients)
         factors, norm, counted = self._agree(gradients, shards, samples)
         factors = factors / (self.comm.size * self.status.scale)
