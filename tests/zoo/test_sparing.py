@@ -56,9 +56,10 @@ def sparing_all(monkeypatch):
         args = plan.parse(choose.argv)
         planner = Planner(args, question[1])
         lower = planner.traces.skippable_blocks
-        choice = auto.asdict(planner.choose([2]))
+        choice = auto.asdict(planner.choose(choose.stages))
         return choice | {"lower_blocks": lower, "kept_load": 1.5 * choice["loads"][0]}
 
+    choose.stages = [1, 2]
     monkeypatch.setattr(auto, "_ask_child", choose)
     monkeypatch.setattr(auto, "_start_child", object)
     monkeypatch.setattr(auto, "_measure", lambda *_: ([], 0))
@@ -103,6 +104,13 @@ def test_architecture_equals_the_textbook(name, tmp_path, sparing_all, capsys, r
         assert "repeated another row's start" in said and "outputs were reused" in said
     if "repeated another row's start" not in said:
         record_property("compatibility", ["Padding and prefixes", name, "computed in full"])
+
+
+@pytest.mark.parametrize("name", [n if n == "llama" else slow(n) for n in sorted(USUAL)])
+def test_behind_proxies_too(name, tmp_path, sparing_all, capsys):
+    sparing_all.stages = [2]
+    assert_equals_the_textbook(name, tmp_path, sparing_all)
+    assert "stage 2 is the fastest" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", sorted(NOT_CAUSAL))

@@ -1,4 +1,8 @@
+import shutil
+import sys
+
 from sharded_lm import lora
+from sharded_lm.planning import auto
 from tests.support.tiny_model import DATA, write_model
 
 
@@ -10,3 +14,10 @@ def test_planning_runs_no_file_of_the_current_folder(tmp_path, monkeypatch, caps
     lora.run(["--model", str(model), "--data", str(DATA), *flags.split()])
     assert "it will peak at" in capsys.readouterr().out
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_child_that_has_died_before_its_question_gives_an_error(monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    child = auto._start_child()
+    child.wait(60)
+    assert "exit status 1" in auto._ask_child(child, [], 60, lambda: None)["error"]

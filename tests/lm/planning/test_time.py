@@ -84,6 +84,21 @@ def test_a_runs_time_follows_its_usual_rows_and_its_memory_the_longest(tmp_path)
     assert planner.workload.share_within(64) == pytest.approx(0.98, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "more", "stage"),
+    [
+        ("BF16", "--ranks 1", 1),
+        ("BF16", "--ranks 1 --tile-tokens 32", 2),
+        ("BF16", "--ranks 2", 2),
+        ("F16", "--ranks 1", 2),  # Its loss must be scaled.
+    ],
+)
+def test_one_machine_trains_adapters_with_no_proxies(dtype, more, stage, tmp_path):
+    write_headers(tmp_path, dtype, **SMALL | {"num_hidden_layers": 2})
+    args = options(tmp_path, f"--num-layers 1 --batch-size 2 --max-seq-length 33 {more}")
+    assert Planner(args, 1e9).choose().set_up.stage == stage
+
+
 @pytest.mark.slow
 def test_the_choice_folds_where_the_link_is_slow_and_only_as_far_as_fits(deep):
     args = options(deep, f"{FULL} --batch-size 2 --max-seq-length 65 --grad-accumulation-steps 256")
