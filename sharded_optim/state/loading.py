@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 
@@ -69,8 +68,7 @@ def _adopt_rank_zero(store: Store, bucket: Bucket) -> list[str]:
         _read(store, bucket)
         for param in bucket.params:
             param.write(param.read().astype(param.dtype))
-        with ThreadPoolExecutor() as pool:
-            sums = list(pool.map(zlib.crc32, (raw_bytes(p.read()).data for p in bucket.params)))
+        sums = [zlib.crc32(raw_bytes(param.read()).data) for param in bucket.params]
     tables = store.cluster.share("comparing the weights", sums)
     store.checksums.update(zip(bucket.params, tables[0]))
     differing = [p.name for p, *row in zip(bucket.params, *tables) if len(set(row)) > 1]

@@ -110,6 +110,8 @@ class Planner(Figures):
 
     def _has_idle_proxies(self, set_up: SetUp) -> bool:
         """Stage 1 then holds and computes the same, and gives the host fewer nodes to queue."""
+        if not self.traces.outline.headers:
+            return False  # The config may not tell that the weights are float16.
         is_plain = self.args.ranks == 1 and set_up.offload == "none" and not set_up.tile_tokens
         return is_plain and not any(bucket.proxied for bucket in self.plan(set_up).buckets)
 

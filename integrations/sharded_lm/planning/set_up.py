@@ -99,5 +99,5 @@ class Choice:
             rows=self.rows,
             longest=self.longest,
             most_loads=self.most_loads,
-            may_split=self.may_split,
+            may_split=self.may_split and layout.may_split,
         )

@@ -9,8 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 from mlx.nn import Module
+from mlx.utils import tree_flatten
 from mlx_lm import lora as stock
 from mlx_lm.tuner import callbacks, trainer
 from mlx_lm.tuner.datasets import CacheDataset
@@ -223,6 +225,10 @@ class Job:
 
     def _train(self, keywords: dict[str, Any]) -> Run:
         args, choice = self.args, self.settled.choice
+        if args.zero_stage == "auto" and self.keywords["stage"] == 1 and _has_float16(self.model):
+            # The plan has not seen a start file, and may have had only the model's config.
+            display.say("plan", "taking stage 2, since stage 1 cannot scale a float16 loss")
+            self.keywords["stage"] = 2
         optimizer = wrap_as_planned(
             keywords["optimizer"],
             self.model,
@@ -258,6 +264,11 @@ class Job:
             config["fine_tune_type"] = "full"
         text = json.dumps(config, indent=4, sort_keys=True)
         files.write_text(Path(self.args.adapter_path) / folder.CONFIG, text)
+
+
+def _has_float16(model: Module) -> bool:
+    weights: Any = tree_flatten(model.parameters())
+    return any(weight.dtype == mx.float16 for _, weight in weights)
 
 
 def _refuse(problem: str) -> None:

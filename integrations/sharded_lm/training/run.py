@@ -168,11 +168,10 @@ class Run:
         layout = layout_without_a_plan(
             self.model, self.cluster, self.args, self.settings.row_shares
         )
-        if choice:
-            return choice.applied_to(layout)
-        return replace(
+        layout = replace(
             layout, may_split=not (handle.has_placeholders or handle.moves_in_each_pass())
         )
+        return choice.applied_to(layout) if choice else layout
 
     @contextlib.contextmanager
     def _sparing(self) -> Iterator[None]:

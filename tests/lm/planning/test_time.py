@@ -97,6 +97,9 @@ def test_one_machine_trains_adapters_with_no_proxies(dtype, more, stage, tmp_pat
     write_headers(tmp_path, dtype, **SMALL | {"num_hidden_layers": 2})
     args = options(tmp_path, f"--num-layers 1 --batch-size 2 --max-seq-length 33 {more}")
     assert Planner(args, 1e9).choose().set_up.stage == stage
+    if stage == 1:  # A config alone may name another dtype than the weights have.
+        (tmp_path / "model.safetensors").unlink()
+        assert Planner(args, 1e9).choose().set_up.stage == 2
 
 
 @pytest.mark.slow
