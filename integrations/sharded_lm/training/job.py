@@ -74,7 +74,7 @@ class Job:
                 held.enter_context(folder.claimed(Path(args.adapter_path)))
         self._free = free = auto.left_to_us(given)
         preflight.agree_on_inputs(cluster, args, self.records, free)
-        self.settled = auto.settle(args, free, cluster, display.say, meanwhile=plot.import_library)
+        self.settled = auto.settle(args, free, cluster, display.say, plot.import_library)
         self.keywords = options.optimizer_keywords(args) | self.settled.keywords
         held.enter_context(MemoryLimit(self.settled.limit))
 
