@@ -103,7 +103,8 @@ def test_demo_fails_when_a_rank_does(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_demo_runs_from_an_installed_package(source, tmp_path):
+def test_demo_runs_from_an_installed_package(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # Or pip would find the checkout installed.
     python, url = tmp_path / "env" / "bin" / "python", f"git+{ROOT.as_uri()}"
     steps = [[sys.executable, "-m", "venv", "env"]]
     if source == "wheel":
