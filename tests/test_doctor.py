@@ -170,10 +170,10 @@ class TestFindings:
         alone = Cluster(None, 60)
         monkeypatch.setenv("MLX_WORLD_SIZE", "2")
         doctor._check_loss_and_planner(alone)
-        loss, plan, block = capsys.readouterr().out.splitlines()
+        loss, block, plan = capsys.readouterr().out.splitlines()
         assert re.match(r"loss 0 +ok, within .* of stock's, and adds 0\.\d+ of a logits", loss)
         assert re.match(r"plan 0 +ok, planned [\d.]+ .B, and the run peaked at [\d.]+ .B", plan)
-        assert "block 0" in block  # Its time may be off on a busy machine.
+        assert re.match(r"block 0 +ok, planned and measured: saves", block)
 
     def test_a_figure_that_is_off_is_a_warning(self, capsys, monkeypatch):
         monkeypatch.setattr(child, "_COMMAND", finding(["plan", "warning", "1 MB and 2 MB"]))
