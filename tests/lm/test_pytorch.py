@@ -1,8 +1,10 @@
 """On a real model, the command saves the weights that PyTorch and transformers train.
 
-These need the extra `peers`.
+These need the extra `peers`, and on Linux OpenBLAS. The BLAS that comes with MLX there adds a
+product's terms one after another, which alone puts some tensors off by 0.16% of their change.
 """
 
+import ctypes.util
 import json
 import sys
 
@@ -36,6 +38,14 @@ def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base") / "model"
     convert(REAL_MODEL, str(folder), dtype="float32")
     return folder
+
+
+def precise_products():
+    if sys.platform != "linux":
+        return {}
+    blas = ctypes.util.find_library("openblas")
+    assert blas, "install OpenBLAS, as with `apt install libopenblas0`"
+    return {"LD_PRELOAD": blas, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def labelled(tokenizer, chat, train_on):
@@ -92,7 +102,7 @@ def test_a_full_tune_on_chats_of_several_turns(train_on, ranks, base, tmp_path):
     flags += f" --optimizer sgd --learning-rate {RATE} --batch-size {BATCH} --seed {SEED}"
     flags += " --epochs 1 --steps-per-report 1"
     command = [sys.executable, "-m", "sharded_lm.lora", *flags.split()]
-    cluster.succeed(ranks, command, tmp_path, deadline=1200)
+    cluster.succeed(ranks, command, tmp_path, env=precise_products(), deadline=1200)
 
     out = tmp_path / "rank0" / "adapters"
     got = {name: np.array(w) for name, w in mx.load(str(out / "adapters.safetensors")).items()}
