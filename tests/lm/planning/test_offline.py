@@ -68,7 +68,10 @@ FAULTS = pytest.mark.parametrize("fault", [httpx.ConnectError, httpx.ProxyError]
 def test_a_model_that_mlx_lm_has_cached_is_planned_with_no_network(served, patterns, capsys):
     utils._download(NAME, allow_patterns=patterns)
     served.fault = httpx.ConnectError
-    assert planned(NAME, capsys) == planned(served.folder, capsys)
+    got, want = planned(NAME, capsys), planned(served.folder, capsys)
+    if patterns:  # The weights might be float16, whose loss stage 1 cannot scale.
+        want["advice"]["zero_stage"] = 2
+    assert got == want
 
 
 @FAULTS

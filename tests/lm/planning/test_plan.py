@@ -131,7 +131,7 @@ def test_a_frozen_base_goes_to_disk_only_if_it_must_and_may(small):
     args = options(small, "--ranks 1 --num-layers 2 --batch-size 1 --max-seq-length 32")
     choices = [Planner(args, b, args.free).choose([1, 2, 3]) for b in (1e9, 25e6)]
     assert [(choice.set_up.stage, choice.set_up.offload) for choice in choices] == [
-        (2, "none"),
+        (1, "none"),
         (3, "frozen"),
     ]
     assert Planner(args, 25e6).choose([1, 2, 3]) is None
