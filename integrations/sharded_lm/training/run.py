@@ -165,11 +165,9 @@ class Run:
 
     def _layout(self) -> Layout:
         choice, handle = self.settings.choice, self.handle
-        layout = layout_without_a_plan(
-            self.model, self.cluster, self.args, self.settings.row_shares
-        )
         layout = replace(
-            layout, may_split=not (handle.has_placeholders or handle.moves_in_each_pass())
+            layout_without_a_plan(self.model, self.cluster, self.args, self.settings.row_shares),
+            may_split=not (handle.has_placeholders or handle.moves_in_each_pass()),
         )
         return choice.applied_to(layout) if choice else layout
 
